@@ -1,0 +1,147 @@
+"""Every setting of an experiment. The defaults are the quickstart; docs/configuration.md lists them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from image_transformer.errors import require
+
+
+def require_at_least(minimum: int, section: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value >= minimum, f"{section}.{name} must be at least {minimum}, not {value}.")
+
+
+def require_fraction(section: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(0 <= value < 1, f"{section}.{name} must be at least 0 and below 1, not {value}.")
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    layers: int = 3
+    width: int = 64
+    heads: int = 2
+    key_value_heads: int | None = None  # one for each query head unless set
+    head_size: int | None = None  # width / heads unless set
+    feed_forward: int = 192
+    # paper: layer norm, ReLU, biases. fast: RMS norm, squared ReLU, normalised queries and keys.
+    style: Literal["paper", "fast"] = "fast"
+    pre_norm: bool = True
+    rotary: bool = True
+    token_shift: bool = True
+    dropout: float = 0.0
+    precision: Literal["mixed", "float32"] = "mixed"  # mixed is bfloat16 on an accelerator
+
+    def __post_init__(self) -> None:
+        sizes = ("layers", "width", "heads", "key_value_heads", "head_size", "feed_forward")
+        require_at_least(1, "model", self, *sizes)
+        require_fraction("model", self, "dropout")
+        require(
+            self.head_size or self.width % self.heads == 0,
+            f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}), "
+            "unless model.head_size is set.",
+        )
+        require(
+            self.heads % (self.key_value_heads or 1) == 0,
+            f"model.heads ({self.heads}) must be a multiple of model.key_value_heads ({self.key_value_heads}).",
+        )
+        require(
+            not self.rotary or self.depth % 4 == 0,
+            f"model.rotary needs heads whose size is a multiple of 4, not {self.depth}.",
+        )
+
+    @property
+    def depth(self) -> int:
+        """The size of one head."""
+        return self.head_size or self.width // self.heads
+
+
+@dataclass(frozen=True)
+class ModelConfig(TransformerConfig):
+    order: Literal["raster", "wavefront"] = "wavefront"
+    embedding: Literal["previous_subpixel", "neighbourhood"] = "neighbourhood"
+    radius: int = 3  # of the neighbourhood
+    positions: Literal["sinusoidal", "learned", "none"] = "learned"
+    attention: Literal["full", "blocks_1d", "window"] = "window"
+    block_length: int = 256  # of blocks_1d, in tokens
+    window_rows: int = 1  # how far up the window reaches
+    full_attention_every: int = 0  # every n-th layer sees all earlier tokens; 0 for none
+    distribution: Literal["categorical", "channel_mixture"] = "channel_mixture"
+    components: int = 4  # of a mixture
+    mixture_width: int = 32  # of the network that gives a channel's mixture
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = ("radius", "block_length", "window_rows", "components", "mixture_width")
+        require_at_least(1, "model", self, *sizes)
+        require_at_least(0, "model", self, "full_attention_every")
+        require(
+            self.subpixels == (self.distribution == "categorical"),
+            'model.distribution = "categorical" predicts one subpixel for each token, so it goes with '
+            'model.embedding = "previous_subpixel", and a mixture with an embedding of whole pixels.',
+        )
+        require(
+            not (self.subpixels and self.order == "wavefront"),
+            'In wavefront order the previous token is drawn in the same step, so model.embedding = '
+            '"previous_subpixel" would read the future. Set model.order = "raster".',
+        )
+        require(
+            self.positions != "sinusoidal" or self.width >= 8,
+            "Sinusoidal positions need a model.width of at least 8.",
+        )
+
+    @property
+    def subpixels(self) -> bool:
+        """Whether a token is one channel of a pixel, not a whole pixel."""
+        return self.embedding == "previous_subpixel"
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    kind: Literal["adam", "muon"] = "muon"
+    schedule: Literal["inverse_sqrt", "linear"] = "linear"
+    learning_rate: float = 6e-3  # Adam's, at the peak of the schedule
+    muon_learning_rate: float = 1e-2
+    warmup_steps: int = 100
+    beta2: float = 0.99
+    weight_decay: float = 0.02  # on the hidden matrices
+    clip_norm: float = 1.0  # 0 for no clipping
+    average_decay: float = 0.0  # above 0, a moving average of the weights is scored and sampled
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "optimizer", self, "warmup_steps")
+        require_at_least(0, "optimizer", self, "learning_rate", "muon_learning_rate", "weight_decay", "clip_norm")
+        require_fraction("optimizer", self, "beta2", "average_decay")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = None  # takes the place of minutes
+    minutes: float = 2.5
+    batch_size: int = 4  # over all devices together
+    seed: int = 0
+    init_from: str | None = None
+    validations: int = 10  # how many times in the run
+    validation_images: int = 256  # at most
+    checkpoint_minutes: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "train", self, "steps", "batch_size", "validations", "validation_images")
+        require_at_least(0, "train", self, "checkpoint_minutes")
+        require(self.minutes > 0, f"train.minutes must be above 0, not {self.minutes}.")
+        require(0 <= self.seed < 2**32, f"train.seed must be from 0 to 2^32 - 1, not {self.seed}.")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: str = "photos"
+
+
+@dataclass(frozen=True)
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)

@@ -1,0 +1,1 @@
+"""Training of any model that has a loss. Nothing here knows of images."""
