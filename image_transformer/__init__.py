@@ -1,0 +1,32 @@
+"""The Image Transformer: autoregressive image models with exact likelihoods.
+
+>>> run = load("runs/quickstart")
+>>> run.bits(run.sample(16, temperature=0.9)).mean()
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from image_transformer.config import Config
+from image_transformer.config_file import read_config
+from image_transformer.errors import UserError
+
+if TYPE_CHECKING:
+    from image_transformer.evaluation import evaluate
+    from image_transformer.experiment import train
+    from image_transformer.run import Run, load
+
+__all__ = ["Config", "Run", "UserError", "evaluate", "load", "read_config", "train"]
+
+# These import JAX, which takes seconds that `--help` and a misspelt setting should not wait for.
+HOMES = {"Run": "run", "load": "run", "evaluate": "evaluation", "train": "experiment"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -122,7 +122,6 @@ class TrainConfig:
     minutes: float = 2.5
     batch_size: int = 4  # over all devices together
     seed: int = 0
-    init_from: str | None = None
     validations: int = 10  # how many times in the run
     validation_images: int = 256  # at most
     checkpoint_minutes: float = 1.0

@@ -1,5 +1,7 @@
 """Where arrays live: one mesh over the local devices, with batches split and all else copied."""
 
+import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,6 +11,21 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
+
+
+def use_cores() -> None:
+    """Make CPU cores devices, unless JAX has started or was given a count.
+
+    XLA spreads one small operation poorly over cores; a share of the batch on each is about twice as fast.
+    Every device holds a copy of the weights, hence the cap.
+    """
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(usable_cores(), 4))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def platform() -> str:
@@ -28,7 +45,7 @@ def describe() -> str:
 def spare_bytes() -> int:
     """What one job, such as holding the data or a cache, may take of each device's memory."""
     statistics = jax.local_devices()[0].memory_stats()
-    return statistics["bytes_limit"] // 4 if statistics else 2**28  # a CPU reports none
+    return statistics["bytes_limit"] // 4 if statistics else 2**24  # a CPU is fastest within its caches
 
 
 def sharding(*axes: str) -> NamedSharding:

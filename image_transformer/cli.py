@@ -1,0 +1,119 @@
+"""The commands. Each imports JAX only once its arguments have been checked."""
+
+import argparse
+import ctypes
+import json
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import image_transformer as it
+from image_transformer.config_file import parse_override
+from image_transformer.errors import UserError, require
+
+
+def train(args: argparse.Namespace) -> None:
+    flags = {"data.source": args.data, "train.steps": args.steps, "train.minutes": args.minutes, "train.seed": args.seed}
+    overrides = dict(map(parse_override, args.set)) | {key: v for key, v in flags.items() if v is not None}
+    base = it.Config(model=it.load(args.init_from).config.model) if args.init_from else None
+    config = it.read_config(args.experiment, overrides, base)
+
+    name = args.experiment.stem if args.experiment else "quickstart"
+    if args.data:
+        name += "-" + re.sub(r"\W+", "-", Path(args.data).absolute().stem)
+    it.train(config, args.out or Path("runs", name), args.init_from)
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    score = it.evaluate(it.load(args.run), args.data, args.split, args.limit, args.batch_size)
+    print(json.dumps(asdict(score)) if args.json else score)
+
+
+def sample(args: argparse.Namespace) -> None:
+    from image_transformer.layers.sampling import Sampling
+    from image_transformer.messages import progress, say
+    from image_transformer.pictures import save_images
+
+    require(args.n >= 1, f"-n must be at least 1, not {args.n}.")
+    run, total = it.load(args.run), args.n * len(args.temperature)
+    rows = [run.sample_in_batches(args.n, Sampling(t, args.top_k, args.top_p), args.seed) for t in args.temperature]
+
+    def images() -> Iterator[Any]:
+        with progress("Sampling", total) as bar:
+            for row in rows:
+                for batch in row:
+                    bar.update(len(batch))
+                    yield from batch
+
+    labels = [f"temperature {t:g}" for t in args.temperature] if len(rows) > 1 else []
+    save_images(args.out, images(), (total, *run.image_shape), labels)
+    say(f"Wrote {total:,} samples from step {run.step:,} to {args.out}.")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+def parser() -> Parser:
+    root = Parser(prog="image-transformer", description="Train, score and sample autoregressive image models.")
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, summary: str) -> Any:
+        subparser = commands.add_parser(function.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=function)
+        return subparser
+
+    data_help = "photos, or a folder of .npz splits"
+    training = command(train, "Train a model, or resume. With no arguments, the quickstart.")
+    add, length = training.add_argument, training.add_mutually_exclusive_group().add_argument
+    add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
+    add("--out", type=Path, metavar="RUN", help="the run's folder (default: under runs/)")
+    add("--data", help=data_help)
+    length("--steps", type=int, metavar="N")
+    length("--minutes", type=float, metavar="M", help="take as many steps as fit, compilation apart")
+    add("--seed", type=int, metavar="N")
+    add("--init-from", metavar="RUN", help="start from this run's model and weights")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.width=128")
+
+    add = command(evaluate, "Measure exact bits/dim.").add_argument
+    add("run", metavar="RUN")
+    add("--data", help=f"{data_help} (default: the run's own)")
+    add("--split", help="train, validation or test (default: test)")
+    add("--limit", type=int, metavar="N", help="score only the first N images")
+    add("--batch-size", type=int, metavar="N")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = command(sample, "Draw images.").add_argument
+    add("run", metavar="RUN")
+    add("--out", type=Path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
+    add("-n", type=int, default=16, help="images for each temperature (default: 16)")
+    add("--temperature", type=float, nargs="+", default=[1.0], metavar="T", help="0 is greedy (default: 1)")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest values")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest values that make up this share")
+    add("--seed", type=int, default=0, metavar="N")
+    return root
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Otherwise each step on a CPU spends a third of its time in page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    args = parser().parse_args(arguments)
+    keep_freed_memory()
+    try:
+        args.command(args)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Stopped.", file=sys.stderr)
+        sys.exit(130)

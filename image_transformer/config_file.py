@@ -1,0 +1,109 @@
+"""Configs to and from TOML. Each key and value is checked against the dataclasses."""
+
+import contextlib
+import dataclasses
+import difflib
+import math
+import tomllib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from image_transformer.config import Config
+from image_transformer.errors import UserError, require
+
+Settings = dict[str, Any]  # by dotted key, such as "model.width"
+
+NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+
+
+def read_config(
+    path: str | Path | None = None, overrides: Settings | None = None, base: Config | None = None
+) -> Config:
+    """The defaults or `base`, then an experiment file, then overrides such as {"model.width": 128}."""
+    config = base or Config()
+    settings: Settings = {}
+    for layer in (read_toml(Path(path)) if path else {}, overrides or {}):
+        if "train.minutes" in layer:
+            require(layer.get("train.steps") is None, "Give train.steps or train.minutes, not both.")
+            settings["train.steps"] = None
+        settings |= layer
+    return replace(config, settings)
+
+
+def read_toml(path: Path) -> Settings:
+    require(path.is_file(), f"There is no experiment file at {path}.")
+    try:
+        return dict(flatten(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+    except ValueError as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}.") from error
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is TOML or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    require(equals, f"--set takes KEY=VALUE, such as model.width=128, not {text!r}.")
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        return key, tomllib.loads(f"value = {value}")["value"]
+    return key, value
+
+
+def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def settings_of(config: Any) -> Settings:
+    return dict(flatten(dataclasses.asdict(config)))
+
+
+def tables_of(config: Any) -> dict[str, Settings]:
+    """As TOML holds them: a setting that is not set is left out, as are minutes that steps override."""
+    tables = {
+        section: {name: value for name, value in table.items() if value is not None}
+        for section, table in dataclasses.asdict(config).items()
+    }
+    if "steps" in tables["train"]:
+        del tables["train"]["minutes"]
+    return tables
+
+
+def replace(config: Any, settings: Settings) -> Any:
+    """A copy of a dataclass of dataclasses with these settings changed."""
+    known = settings_of(config)
+    changes: dict[str, Settings] = {}
+    for key, value in settings.items():
+        if key not in known:
+            raise UserError(f"There is no setting {key!r}. Did you mean {nearest_key(key, known)}?")
+        section, name = key.split(".")
+        kind = get_type_hints(type(getattr(config, section)))[name]
+        changes.setdefault(section, {})[name] = checked(key, value, kind)
+    sections = {name: dataclasses.replace(getattr(config, name), **values) for name, values in changes.items()}
+    return dataclasses.replace(config, **sections)
+
+
+def checked(key: str, value: Any, kind: Any) -> Any:
+    if get_origin(kind) is Literal:
+        choices = get_args(kind)
+        listed = ", ".join(choices)
+        require(value in choices, f"{key} is one of {listed}, not {value!r}. Did you mean {nearest(value, choices)}?")
+        return value
+    kind, *optional = get_args(kind) or (kind,)
+    if kind is float and type(value) is int:
+        value = float(value)
+    fits = type(value) is kind and (kind is not float or math.isfinite(value))
+    require(fits or (optional and value is None), f"{key} must be {NOUNS[kind]}, not {value!r}.")
+    return value
+
+
+def nearest(word: Any, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]
+
+
+def nearest_key(key: str, known: Iterable[str]) -> str:
+    """By the last part alone, since a key is often put in the wrong section or in none."""
+    by_name = {other.split(".")[-1]: other for other in known}
+    return by_name[nearest(key.split(".")[-1], by_name)]

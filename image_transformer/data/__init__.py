@@ -1,0 +1,1 @@
+"""Images from wherever a researcher keeps them, as splits of uint8 arrays."""

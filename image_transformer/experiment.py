@@ -1,0 +1,80 @@
+"""An image experiment from start to end: data, model, training, and a first look at the result."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from image_transformer import devices
+from image_transformer.config import Config
+from image_transformer.data.sources import open_dataset
+from image_transformer.errors import require
+from image_transformer.evaluation import TRAINED_ON, png_bits_per_dim, score
+from image_transformer.files import replacing
+from image_transformer.layers.attention import uses_cudnn
+from image_transformer.messages import say
+from image_transformer.model.image_model import ImageModel
+from image_transformer.pictures import contact_sheet
+from image_transformer.plots import plot_curves
+from image_transformer.run import Run, load
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.metrics import read_metrics
+from image_transformer.training.step import split
+from image_transformer.training.trainer import Trainer
+
+
+def train(config: Config, out: str | Path, init_from: str | Path | None = None) -> Run:
+    """Train in the folder `out`, or resume there, starting from another run's weights if one is named."""
+    devices.use_cores()
+    dataset = open_dataset(config.data)
+    config = replace(config, data=replace(config.data, source=dataset.source))
+    splits = dataset.splits()
+    validation = splits["validation"].spread(config.train.validation_images)
+
+    model = ImageModel(config.model, dataset.image_shape, nnx.Rngs(config.train.seed))
+    facts = {
+        "data": {
+            "fingerprint": dataset.fingerprint,
+            "image_shape": list(dataset.image_shape),
+            "images": {name: len(images) for name, images in splits.items()},
+        }
+    }
+    if init_from:
+        parent = load(init_from)
+        take_weights(model, parent)
+        facts["init_from"] = {"run": str(parent.folder.path.resolve()), "step": parent.step}
+
+    folder = RunFolder(out)
+    with folder.claim(config, facts):
+        with replacing(folder.path / TRAINED_ON) as partial:
+            np.save(partial, splits["train"].hashes)
+        say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
+        Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim").fit(folder)
+
+        run, png = load(out), png_bits_per_dim(validation[:]["images"])
+        curve, samples = folder.path / "curve.png", folder.path / "samples.png"
+        plot_curves(read_metrics(folder.path)).figure.savefig(curve)
+        print(f"Model:   {score(run, dataset, 'validation', validation)}")
+        print(f"PNG:     {png:.4f} bits/dim on the same images")
+        print(f"Curve:   {curve}", flush=True)
+        contact_sheet(run.sample(16)).save(samples)
+        print(f"Samples: {samples}")
+    return run
+
+
+def take_weights(model: ImageModel, parent: Run) -> None:
+    own, theirs = split(model)[1], split(parent.model)[1]
+    require(
+        jax.tree.map(np.shape, own) == jax.tree.map(np.shape, theirs),
+        f"The weights of {parent.folder.path} do not fit this model and its {model.order.image_shape} images. "
+        f"Keep the sizes in {parent.folder.config_file}, and images of shape {parent.image_shape}.",
+    )
+    nnx.update(model, theirs)
+
+
+def describe(model: ImageModel) -> str:
+    parameters, dtype = sum(x.size for x in jax.tree.leaves(split(model)[1])), model.transformer.dtype
+    kernel = "cuDNN" if uses_cudnn(dtype) else "blocked"
+    return f"{parameters:,} parameters on {devices.describe()}, in {dtype} with {kernel} attention"

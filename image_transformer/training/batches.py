@@ -1,0 +1,50 @@
+"""The batch of each step, as a function of the seed and the step's number."""
+
+from functools import lru_cache
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from image_transformer import devices
+
+Batch = dict[str, jax.Array]
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]: ...
+
+
+@lru_cache(maxsize=2)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def indices_at(step: int, batch_size: int, count: int, seed: int) -> np.ndarray:
+    """A stretch of the endless sequence of shuffled epochs, so no example is skipped at an epoch's end."""
+    epochs, places = np.divmod(np.arange(step * batch_size, (step + 1) * batch_size), count)
+    return np.concatenate([shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+
+
+class Batches:
+    """Batches on the devices, padded with repeats until the devices can share them equally."""
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        self.examples, self.batch_size, self.seed = examples, batch_size, seed
+        example_bytes = sum(array.nbytes for array in examples[np.arange(1)].values())
+        # A CPU's devices share the host's memory, where the data already is.
+        fits = devices.platform() != "cpu" and example_bytes * len(examples) <= devices.spare_bytes()
+        self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits else None
+        self.gather = jax.jit(
+            lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
+            out_shardings=devices.sharding("batch"),
+        )
+
+    def __call__(self, step: int) -> Batch:
+        indices = indices_at(step, self.batch_size, len(self.examples), self.seed)
+        indices = np.resize(indices, devices.divisible(self.batch_size))
+        if self.resident is None:
+            return jax.device_put(self.examples[indices], devices.sharding("batch"))
+        return self.gather(self.resident, indices)

@@ -1,0 +1,147 @@
+"""The training loop: steps, measurements and checkpoints."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from statistics import fmean
+
+import jax
+import numpy as np
+from flax import nnx
+
+from image_transformer import devices
+from image_transformer.config import OptimizerConfig, TrainConfig
+from image_transformer.errors import require
+from image_transformer.messages import progress, say
+from image_transformer.training import checkpoints
+from image_transformer.training.batches import Batches, Examples
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.metrics import MetricsWriter
+from image_transformer.training.step import State, initial_state, make_step, scored_item, split
+
+LOGGED_STEPS = 200  # about how many rows a run's metrics have
+DIVERGED = "is not finite at step {}. Lower the learning rates; earlier checkpoints are untouched."
+
+
+class Trainer:
+    """Trains any model whose `loss(batch, key)` gives each example's `metric`."""
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        training: Examples,
+        validation: Examples,
+        config: TrainConfig,
+        optimizer: OptimizerConfig,
+        metric: str,
+    ) -> None:
+        self.validation, self.config, self.optimizer, self.metric = validation, config, optimizer, metric
+        graph, self.initial_weights = split(model)
+        self.batches = Batches(training, config.batch_size, config.seed)
+        self.step = make_step(graph, config, optimizer)
+        self.losses = jax.jit(lambda weights, batch: nnx.merge(graph, weights).loss(batch))
+
+    def fit(self, folder: RunFolder) -> None:
+        """Train to the end of the schedule, from the folder's last checkpoint if it has one."""
+        done = checkpoints.latest_step(folder.checkpoints) or 0
+        if done and done == folder.record["steps"]:
+            say(f"{folder.path} has finished its {done:,} steps.")
+            return
+        self.compile()
+        state = initial_state(self.initial_weights, self.optimizer)
+        if done:
+            say(f"Resuming from step {done:,}.")
+            state = {name: checkpoints.restore(folder.checkpoints, done, name, state[name]) for name in state}
+        else:
+            folder.write_record(folder.record | {"steps": self.config.steps or self.steps_that_fit()})
+        self.loop(folder, state, done, folder.record["steps"])
+
+    def loop(self, folder: RunFolder, state: State, done: int, total: int) -> None:
+        config = self.config
+        validated = {math.ceil(total * (n + 1) / config.validations) for n in range(config.validations)}
+        with (
+            stop_requests() as stop,
+            checkpoints.writer(folder.checkpoints) as manager,
+            closing(MetricsWriter(folder.path, done)) as metrics,
+            progress("Training", total, "step", initial=done) as bar,
+        ):
+            last_save = last_row = time.perf_counter()
+            started, losses = last_row - metrics.seconds, []
+            for step in range(done + 1, total + 1):
+                state, loss = self.step(state, self.batches(step - 1), step - 1, total)
+                losses.append(loss)
+                if len(losses) > 1:  # read one step late, so that the device never waits
+                    require(math.isfinite(losses[-2]), "The loss " + DIVERGED.format(step - 1))
+                bar.update()
+
+                stopping = stop.is_set()
+                if step % max(total // LOGGED_STEPS, 1) == 0 or step in validated:
+                    require(math.isfinite(loss), "The loss " + DIVERGED.format(step))
+                    mean, now = fmean(map(float, losses)), time.perf_counter()
+                    rate = len(losses) * config.batch_size / (now - last_row)
+                    row = {f"train_{self.metric}": mean, "images_per_s": rate, "seconds": now - started}
+                    if step in validated:
+                        row[f"validation_{self.metric}"] = self.validate(state)
+                    metrics.write(step, row)
+                    bar.set_postfix_str(f"{rate:,.1f} images/s, {mean:.3f} {self.unit}", refresh=False)
+                    last_row, losses = time.perf_counter(), []
+                if stopping or step == total or time.perf_counter() - last_save > 60 * config.checkpoint_minutes:
+                    finite = all(np.isfinite(x).all() for x in jax.tree.leaves(state["weights"]))
+                    require(finite, "A weight " + DIVERGED.format(step))
+                    checkpoints.save(manager, step, state)
+                    last_save = time.perf_counter()
+                if stopping:
+                    raise KeyboardInterrupt(f"Stopped and saved at step {step:,}. The same command resumes.")
+
+    @property
+    def unit(self) -> str:
+        return self.metric.replace("_per_", "/")
+
+    def compile(self) -> None:
+        """Take one step on a state that is thrown away, so that no later timing includes compilation."""
+        start = time.perf_counter()
+        state, _ = self.step(initial_state(self.initial_weights, self.optimizer), self.batches(0), 0, 1)
+        self.validate(state, self.config.batch_size)
+        say(f"Compiled in {time.perf_counter() - start:.0f} s.")
+
+    def validate(self, state: State, limit: float = math.inf) -> float:
+        weights = state[scored_item(self.optimizer)]
+        losses = devices.in_batches(
+            lambda indices: self.losses(weights, devices.shard(self.validation[indices])),
+            int(min(len(self.validation), limit)),
+            self.config.batch_size,
+        )
+        return float(np.concatenate(list(losses)).mean(dtype=np.float64))
+
+    def steps_that_fit(self) -> int:
+        """Time a few steps and a validation. However slow validation is, training gets half the time."""
+        budget = 60 * self.config.minutes
+        state, losses = initial_state(self.initial_weights, self.optimizer), []
+        start = time.perf_counter()
+        while len(losses) < 2 or time.perf_counter() - start < min(budget / 30, 10):
+            state, loss = self.step(state, self.batches(len(losses)), len(losses), len(losses) + 1)
+            losses.append(loss)
+            jax.block_until_ready(losses[-2:-1])
+        jax.block_until_ready(state)
+        stepped = time.perf_counter()
+        self.validate(state)
+        validating = self.config.validations * (time.perf_counter() - stepped)
+        steps = max(1, int(max(budget - validating, budget / 2) * len(losses) / (stepped - start)))
+        say(f"{steps:,} steps fit into {self.config.minutes:g} minutes.")
+        return steps
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set the event, so that the loop can save first. Only the main thread gets signals."""
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
