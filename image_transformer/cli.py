@@ -17,7 +17,12 @@ from image_transformer.errors import UserError, require
 
 
 def train(args: argparse.Namespace) -> None:
-    flags = {"data.source": args.data, "train.steps": args.steps, "train.minutes": args.minutes, "train.seed": args.seed}
+    flags = {
+        "data.source": args.data,
+        "train.steps": args.steps,
+        "train.minutes": args.minutes,
+        "train.seed": args.seed,
+    }
     overrides = dict(map(parse_override, args.set)) | {key: v for key, v in flags.items() if v is not None}
     base = it.Config(model=it.load(args.init_from).config.model) if args.init_from else None
     config = it.read_config(args.experiment, overrides, base)

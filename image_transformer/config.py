@@ -84,7 +84,7 @@ class ModelConfig(TransformerConfig):
         )
         require(
             not (self.subpixels and self.order == "wavefront"),
-            'In wavefront order the previous token is drawn in the same step, so model.embedding = '
+            "In wavefront order the previous token is drawn in the same step, so model.embedding = "
             '"previous_subpixel" would read the future. Set model.order = "raster".',
         )
         require(

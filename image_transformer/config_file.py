@@ -89,7 +89,10 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         choices = get_args(kind)
         listed = ", ".join(choices)
-        require(value in choices, f"{key} is one of {listed}, not {value!r}. Did you mean {nearest(value, choices)}?")
+        require(
+            value in choices,
+            f"{key} is one of {listed}, not {value!r}. Did you mean {nearest(value, choices)}?",
+        )
         return value
     kind, *optional = get_args(kind) or (kind,)
     if kind is float and type(value) is int:

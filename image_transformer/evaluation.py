@@ -51,7 +51,7 @@ def evaluate(
     if not data and dataset.fingerprint != run.folder.record["data"]["fingerprint"]:
         say(f"{dataset.source} has changed since the run was trained on it.")
     split = split or "test"
-    images = (dataset.given[split] if split in dataset.given and split != "train" else dataset.splits()[split])
+    images = dataset.given[split] if split in dataset.given and split != "train" else dataset.splits()[split]
     images = images.subset(slice(limit))
     seen = np.isin(images.hashes, np.load(run.folder.path / TRAINED_ON)).sum()
     if seen and split != "train":

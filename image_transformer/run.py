@@ -67,7 +67,9 @@ class Run:
         images = self._checked(images)
         largest = batch_that_fits(self._scoring_bytes() + math.prod(self.image_shape) * self._distribution_bytes())
         batches = devices.in_batches(
-            lambda indices: self._log_probs(self._weights, devices.shard(images[indices])), len(images), largest
+            lambda indices: self._log_probs(self._weights, devices.shard(images[indices])),
+            len(images),
+            largest,
         )
         return joined(batches, (*images.shape, 256), np.float32)
 
@@ -89,7 +91,9 @@ class Run:
         """`bits` of more images than memory holds. `fetch` gives the images at some indices."""
         require(batch_size is None or batch_size >= 1, f"The batch size must be at least 1, not {batch_size}.")
         largest = batch_size or batch_that_fits(self._scoring_bytes())
-        return devices.in_batches(lambda indices: self._bits(self._weights, devices.shard(fetch(indices))), count, largest)
+        return devices.in_batches(
+            lambda indices: self._bits(self._weights, devices.shard(fetch(indices))), count, largest
+        )
 
     def sample_in_batches(self, count: int, sampling: Sampling, seed: int) -> Iterator[np.ndarray]:
         """`sample` of more images than memory holds."""

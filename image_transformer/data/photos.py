@@ -15,7 +15,12 @@ def crops(region: np.ndarray, stride: int) -> np.ndarray:
 def read_photos() -> dict[str, np.ndarray]:
     """Two upright strips of each photograph are held out, so no pixel is in two splits."""
     train, validation, test = [], [], []
-    for load in (skimage.data.astronaut, skimage.data.chelsea, skimage.data.coffee, skimage.data.immunohistochemistry):
+    for load in (
+        skimage.data.astronaut,
+        skimage.data.chelsea,
+        skimage.data.coffee,
+        skimage.data.immunohistochemistry,
+    ):
         photo = load()
         first, second = photo.shape[1] // 5, 3 * photo.shape[1] // 5
         left, held, middle, kept, right = np.split(photo, [first, first + STRIP, second, second + STRIP], axis=1)
@@ -25,4 +30,8 @@ def read_photos() -> dict[str, np.ndarray]:
         for region in (left, middle, right):
             turned = [np.rot90(side, turns) for side in (region, region[:, ::-1]) for turns in range(4)]
             train += [crops(view, SIDE // 2) for view in turned]
-    return {"train": np.concatenate(train), "validation": np.concatenate(validation), "test": np.concatenate(test)}
+    return {
+        "train": np.concatenate(train),
+        "validation": np.concatenate(validation),
+        "test": np.concatenate(test),
+    }

@@ -12,10 +12,19 @@ class LayerCache(NamedTuple):
     inputs: Array  # [batch, size, width], of the feed-forward, for the token shift
 
 
-def write(ring: Array, items: Array, positions: Array) -> Array:
-    """Store one step's items. Its unused lanes, at position -1, write nothing."""
+def slots(ring: Array, positions: Array) -> Array:
+    """Position -1 gets a slot of its own past the end, where nothing is written and zeros are read."""
     size = ring.shape[1]
-    return ring.at[:, jnp.where(positions < 0, size, positions % size)].set(items, mode="drop")
+    return jnp.where(positions < 0, size + jnp.arange(len(positions)), positions % size)
+
+
+def write(ring: Array, items: Array, positions: Array) -> Array:
+    return ring.at[:, slots(ring, positions)].set(items, mode="drop", unique_indices=True)
+
+
+def read(ring: Array, positions: Array) -> Array:
+    """A whole sequence is a ring too. Distinct positions spare its gradient a GPU's atomic additions."""
+    return ring.at[:, slots(ring, positions)].get(mode="fill", fill_value=0, unique_indices=True)
 
 
 def held(ring: Array, positions: Array) -> Array:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from image_transformer.layers.cache import write
+
 State = TypeVar("State")
 
 # (state, log-probabilities [batch, lanes, choices], positions [lanes], channel) -> (state, values [batch, lanes])
@@ -43,8 +45,7 @@ def decode(model: Decoder, batch: int, choose: Rule[State], state: State) -> tup
         for channel in range(model.token_channels):
             state, chosen = choose(state, model.channel_log_probs(context, values, channel), positions, channel)
             values = values.at[..., channel].set(chosen)
-        tokens = tokens.at[:, jnp.where(positions < 0, length, positions)].set(values, mode="drop")
-        return (state, tokens, cache), None
+        return (state, write(tokens, values, positions), cache), None
 
     tokens = jnp.zeros((batch, length, model.token_channels), jnp.int32)
     (state, tokens, _), _ = jax.lax.scan(one_pass, (state, tokens, model.empty_cache(batch)), model.passes)

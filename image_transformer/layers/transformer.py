@@ -33,7 +33,12 @@ def rows(table: np.ndarray, positions: Array | None) -> Array:
 
 
 def linear(
-    config: TransformerConfig, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False, last: bool = False
+    config: TransformerConfig,
+    inputs: int,
+    outputs: int,
+    rngs: nnx.Rngs,
+    bias: bool = False,
+    last: bool = False,
 ) -> nnx.Linear:
     """In the fast style the `last` map of a branch starts at zero, so each layer starts as the identity."""
     if config.style == "paper":
@@ -76,11 +81,15 @@ class SelfAttention(nnx.Module):
             self.gain = nnx.Param(jnp.ones(()))
 
     def __call__(
-        self, x: Array, pattern: Pattern, turns: Array | None, positions: Array | None, cache: LayerCache | None
+        self,
+        x: Array,
+        pattern: Pattern,
+        turns: Array | None,
+        positions: Array | None,
+        cache: LayerCache | None,
     ) -> tuple[Array, LayerCache | None]:
         queries, keys, values = (
-            project(x).reshape(*x.shape[:2], -1, self.config.depth)
-            for project in (self.query, self.key, self.value)
+            project(x).reshape(*x.shape[:2], -1, self.config.depth) for project in (self.query, self.key, self.value)
         )
         if self.config.style == "fast":
             queries, keys = rms_norm(queries) * self.gain[...].astype(x.dtype), rms_norm(keys)
@@ -90,7 +99,10 @@ class SelfAttention(nnx.Module):
         if cache is None or positions is None:
             attended = self_attention(queries, keys, values, pattern)
         else:
-            keys, values = ring.write(cache.keys, keys, positions), ring.write(cache.values, values, positions)
+            keys, values = (
+                ring.write(cache.keys, keys, positions),
+                ring.write(cache.values, values, positions),
+            )
             held = ring.held(keys, positions)
             attended = attend(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
             cache = cache._replace(keys=keys, values=values)
@@ -116,7 +128,7 @@ class FeedForward(nnx.Module):
                 cache = cache._replace(inputs=recent)
             # The factor lets these multiples learn faster than the other parameters that Adam trains.
             for neighbour, multiple in zip(neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += jnp.where(neighbour[:, None] >= 0, recent[:, neighbour % recent.shape[1]], 0) * multiple
+                x += ring.read(recent, neighbour) * multiple
         hidden = jax.nn.relu(self.up(x))
         return self.down(hidden if self.config.style == "paper" else jnp.square(hidden)), cache
 

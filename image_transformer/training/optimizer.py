@@ -33,9 +33,7 @@ def is_hidden_matrix(params: Any) -> Any:
 
 def muon() -> optax.GradientTransformation:
     """Muon on matrices stacked by shape: a few large products in place of a thousand small ones."""
-    inner = scale_by_muon(
-        weight_dimension_numbers=lambda stacks: dict.fromkeys(stacks, MuonDimensionNumbers(1, 2))
-    )
+    inner = scale_by_muon(weight_dimension_numbers=lambda stacks: dict.fromkeys(stacks, MuonDimensionNumbers(1, 2)))
 
     def stack(matrices: Any) -> dict[str, Array]:
         groups = defaultdict(list)

@@ -49,9 +49,7 @@ def make_step(graph: nnx.GraphDef, train: TrainConfig, config: OptimizerConfig) 
             return losses.mean(where=jnp.arange(len(losses)) < train.batch_size)  # the rest is padding
 
         loss, gradients = jax.value_and_grad(mean_loss)(state["weights"])
-        updates, optimizer = make_optimizer(config, total_steps).update(
-            gradients, state["optimizer"], state["weights"]
-        )
+        updates, optimizer = make_optimizer(config, total_steps).update(gradients, state["optimizer"], state["weights"])
         updated = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": optimizer}
         if config.average_decay:
             # A shorter memory early on lets the average forget the random start.

@@ -73,7 +73,8 @@ class Trainer:
             for step in range(done + 1, total + 1):
                 state, loss = self.step(state, self.batches(step - 1), step - 1, total)
                 losses.append(loss)
-                if len(losses) > 1:  # read one step late, so that the device never waits
+                # Reading one step late keeps the devices busy. Never reading deadlocks XLA's CPU devices.
+                if len(losses) > 1:
                     require(math.isfinite(losses[-2]), "The loss " + DIVERGED.format(step - 1))
                 bar.update()
 

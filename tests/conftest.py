@@ -1,0 +1,40 @@
+import os
+
+# Set before JAX starts, and inherited by the commands that tests launch. Tiny models spend their time compiling.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+import jax
+import pytest
+from tiny import TINY, write_splits
+
+import image_transformer as it
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    cache = str(tmp_path_factory.getbasetemp() / "compiled")
+    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_splits(tmp_path_factory.mktemp("data"), train=40, validation=6, test=11)
+
+
+@pytest.fixture(scope="session")
+def config(data):
+    return it.read_config(overrides=TINY | {"data.source": str(data), "train.steps": 12, "model.dropout": 0.1})
+
+
+@pytest.fixture(scope="session")
+def run(config, tmp_path_factory):
+    return it.train(config, tmp_path_factory.mktemp("run"))

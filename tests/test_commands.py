@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from tiny import ROOT, TINY, launch, noise, set_flags
+
+import image_transformer as it
+from image_transformer.cli import main
+from image_transformer.pictures import GAP, contact_sheet
+
+
+def call(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize(("batch_size", "limit"), [(None, None), (1, None), (5, None), (64, None), (4, 7)])
+def test_every_image_counts_once(run, data, batch_size, limit):
+    each = run.bits(np.load(data / "test.npz")["image"][:limit]).mean((1, 2, 3))
+    score = it.evaluate(run, limit=limit, batch_size=batch_size)
+    assert score.images == len(each) == (limit or 11)
+    assert score.bits_per_dim == pytest.approx(each.mean(), rel=1e-6)
+    assert score.standard_error == pytest.approx(each.std(ddof=1) / np.sqrt(len(each)), rel=1e-3)
+
+
+def test_evaluate_prints_only_json_and_the_same_on_three_devices(run):
+    printed = json.loads(launch("evaluate", run.folder.path, "--json", "--batch-size", 4, devices=3).stdout)
+    expected = it.evaluate(run)
+    for name in ("bits_per_dim", "standard_error", "images"):
+        assert printed[name] == pytest.approx(getattr(expected, name), rel=1e-4)
+
+
+def test_sample_writes_an_array_a_folder_or_a_sheet(run, tmp_path):
+    expected = np.concatenate([run.sample(3, temperature, seed=2) for temperature in (0.5, 1)])
+    for out in ("new/array.npy", "folder", "sheet.png"):
+        call("sample", run.folder.path, "--out", tmp_path / out, "-n", 3, "--temperature", 0.5, 1, "--seed", 2)
+    np.testing.assert_array_equal(np.load(tmp_path / "new/array.npy"), expected)
+    np.testing.assert_array_equal([Image.open(path) for path in sorted(tmp_path.glob("folder/*"))], expected)
+    labelled = contact_sheet(expected, ["temperature 0.5", "temperature 1"])
+    np.testing.assert_array_equal(Image.open(tmp_path / "sheet.png"), labelled)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_sheet_enlarges_without_smoothing(channels):
+    images = noise(2, (32, 32, channels))
+    second = np.asarray(contact_sheet(images))[GAP:-GAP, 2 * GAP + 128 : -GAP, :channels]
+    np.testing.assert_array_equal(second, np.kron(images[1], np.ones((4, 4, 1))))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train missing.toml", "no experiment file at missing.toml"),
+        ("train --data nowhere", "no data at"),
+        ("train --steps 0", "train.steps must be at least 1"),
+        ("evaluate nowhere", "not a run folder"),
+        ("evaluate RUN --split tset", "not 'tset'"),
+        ("evaluate RUN --limit 0", "at least 1"),
+        ("evaluate RUN --batch-size 0", "at least 1"),
+        ("evaluate RUN --data photos", "shape"),
+        ("sample RUN --out a.png -n 0", "at least 1"),
+        ("sample RUN --out a.png --temperature 1 -1", "temperature"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_leaves_no_files(run, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=cause) as stop:
+        call(*[run.folder.path if word == "RUN" else word for word in arguments.split()])
+    assert len(stop.value.code.splitlines()) <= 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_misspelt_setting_is_refused_before_jax_loads():
+    arguments = ["-X", "importtime", "-m", "image_transformer", "train", "--set", "model.layer=2"]
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Did you mean model.layers?" in result.stderr
+    assert "jax" not in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_python_calls_refuse_other_arrays(run):
+    for images in (noise(2) / 255, noise(2)[0], noise(2, (4, 4, 3))):
+        with pytest.raises(it.UserError, match=r"uint8 images of shape \[N, 5, 7, 3\]"):
+            run.bits(images)
+
+
+def test_the_quickstart_and_the_notebook_that_reads_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    call("train", "--steps", 2, "--set", "train.validation_images=4", *set_flags(TINY))
+    printed = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert "bits/dim on 4 images (photos, split validation)" in printed["Model"]
+    assert 2 < float(printed["PNG"].split()[0]) < 8
+    assert all((tmp_path / printed[name].strip()).is_file() for name in ("Curve", "Samples"))
+
+    (tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    cells = json.loads((ROOT / "notebooks/first_look.ipynb").read_text())["cells"]
+    names = {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
+    assert names["run"].step == 2

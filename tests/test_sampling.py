@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+from tiny import random_run
+
+from image_transformer import UserError
+from image_transformer.layers.sampling import Sampling, draw
+
+PROBABILITIES = np.array([0.1, 0.4, 0, 0.2, 0.1, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(), PROBABILITIES),
+        (Sampling(0.5), PROBABILITIES**2),
+        (Sampling(2.0), PROBABILITIES**0.5),
+        (Sampling(0.0), [0, 1, 0, 0, 0, 0]),
+        (Sampling(1e-40), [0, 1, 0, 0, 0, 0]),
+        (Sampling(top_k=2), [0, 2, 0, 1, 0, 0]),
+        (Sampling(top_k=4), [1, 4, 0, 2, 0, 2]),
+        (Sampling(top_k=999), PROBABILITIES),
+        (Sampling(top_p=1e-9), [0, 1, 0, 0, 0, 0]),
+        (Sampling(top_p=0.7), [0, 2, 0, 1, 0, 1]),
+        (Sampling(top_p=1.0), PROBABILITIES),
+        (Sampling(0.5, top_p=0.7), [0, 4, 0, 1, 0, 0]),
+        (Sampling(top_k=3, top_p=0.7), [0, 2, 0, 1, 0, 0]),
+    ],
+    ids=str,
+)
+def test_frequencies_match_the_shaped_distribution(sampling, weights):
+    uniform = np.append(np.arange(2000) / 2000, 1 - 2**-24)
+    drawn = jax.jit(jax.vmap(draw, (None, 0, None)))(jax.numpy.log(PROBABILITIES), uniform, sampling)
+    frequencies = np.bincount(drawn, minlength=6) / len(uniform)
+    np.testing.assert_allclose(frequencies, weights / np.sum(weights), atol=2e-3)
+    assert not frequencies[np.equal(weights, 0)].any()
+
+
+def test_greedy_takes_each_values_mode():
+    run = random_run("wavefront")
+    images = run.sample(2, temperature=0)
+    np.testing.assert_array_equal(run.log_probs(images).argmax(-1), images)
+    np.testing.assert_array_equal(run.sample(2, top_k=1, seed=5), images)
+
+
+def test_a_sample_depends_on_its_seed_and_number_alone(monkeypatch):
+    run = random_run("paper_full_grey")
+    many = run.sample(7, seed=3)
+    assert len({image.tobytes() for image in [*many, *run.sample(7, seed=4)]}) == 14
+    monkeypatch.setattr("image_transformer.devices.spare_bytes", lambda: 1)  # one image for each device
+    np.testing.assert_array_equal(run.sample(5, seed=3), many[:5])
+    assert run.sample(0).shape == (0, *run.image_shape)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 0}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}],
+)
+def test_impossible_sampling_is_refused(bad):
+    with pytest.raises(UserError, match="must be"):
+        random_run("paper").sample(1, **bad)
