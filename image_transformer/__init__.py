@@ -12,14 +12,15 @@ from image_transformer.config_file import read_config
 from image_transformer.errors import UserError
 
 if TYPE_CHECKING:
+    from image_transformer.data.loading import read_images
     from image_transformer.evaluation import evaluate
     from image_transformer.experiment import train
     from image_transformer.run import Run, load
 
-__all__ = ["Config", "Run", "UserError", "evaluate", "load", "read_config", "train"]
+__all__ = ["Config", "Run", "UserError", "evaluate", "load", "read_config", "read_images", "train"]
 
-# These import JAX, which takes seconds that `--help` and a misspelt setting should not wait for.
-HOMES = {"Run": "run", "load": "run", "evaluate": "evaluation", "train": "experiment"}
+# These import JAX and more, which takes seconds that `--help` and a misspelt setting should not wait for.
+HOMES = {"Run": "run", "load": "run", "evaluate": "evaluation", "train": "experiment", "read_images": "data.loading"}
 
 
 def __getattr__(name: str) -> Any:

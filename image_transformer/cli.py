@@ -73,7 +73,7 @@ def parser() -> Parser:
         subparser.set_defaults(command=function)
         return subparser
 
-    data_help = "photos, or a folder of .npz splits"
+    data_help = "photos, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
     training = command(train, "Train a model, or resume. With no arguments, the quickstart.")
     add, length = training.add_argument, training.add_mutually_exclusive_group().add_argument
     add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
@@ -88,7 +88,7 @@ def parser() -> Parser:
     add = command(evaluate, "Measure exact bits/dim.").add_argument
     add("run", metavar="RUN")
     add("--data", help=f"{data_help} (default: the run's own)")
-    add("--split", help="train, validation or test (default: test)")
+    add("--split", help="train, validation, test, all, or one in TFDS notation (default: test)")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
     add("--json", action="store_true", help="print one JSON object")

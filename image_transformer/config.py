@@ -5,6 +5,8 @@ from typing import Literal
 
 from image_transformer.errors import require
 
+ImageShape = tuple[int, int, int]  # height, width, channels
+
 
 def require_at_least(minimum: int, section: str, config: object, *names: str) -> None:
     for name in names:
@@ -20,12 +22,12 @@ def require_fraction(section: str, config: object, *names: str) -> None:
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    layers: int = 3
+    layers: int = 4
     width: int = 64
-    heads: int = 2
+    heads: int = 1
     key_value_heads: int | None = None  # one for each query head unless set
-    head_size: int | None = None  # width / heads unless set
-    feed_forward: int = 192
+    head_size: int = 32
+    feed_forward: int = 128
     # paper: layer norm, ReLU, biases. fast: RMS norm, squared ReLU, normalised queries and keys.
     style: Literal["paper", "fast"] = "fast"
     pre_norm: bool = True
@@ -39,30 +41,20 @@ class TransformerConfig:
         require_at_least(1, "model", self, *sizes)
         require_fraction("model", self, "dropout")
         require(
-            self.head_size or self.width % self.heads == 0,
-            f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}), "
-            "unless model.head_size is set.",
-        )
-        require(
             self.heads % (self.key_value_heads or 1) == 0,
             f"model.heads ({self.heads}) must be a multiple of model.key_value_heads ({self.key_value_heads}).",
         )
         require(
-            not self.rotary or self.depth % 4 == 0,
-            f"model.rotary needs heads whose size is a multiple of 4, not {self.depth}.",
+            not self.rotary or self.head_size % 4 == 0,
+            f"model.rotary needs a model.head_size that is a multiple of 4, not {self.head_size}.",
         )
-
-    @property
-    def depth(self) -> int:
-        """The size of one head."""
-        return self.head_size or self.width // self.heads
 
 
 @dataclass(frozen=True)
 class ModelConfig(TransformerConfig):
     order: Literal["raster", "wavefront"] = "wavefront"
     embedding: Literal["previous_subpixel", "neighbourhood"] = "neighbourhood"
-    radius: int = 3  # of the neighbourhood
+    radius: int = 2  # of the neighbourhood
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
     attention: Literal["full", "blocks_1d", "window"] = "window"
     block_length: int = 256  # of blocks_1d, in tokens
@@ -102,7 +94,7 @@ class ModelConfig(TransformerConfig):
 class OptimizerConfig:
     kind: Literal["adam", "muon"] = "muon"
     schedule: Literal["inverse_sqrt", "linear"] = "linear"
-    learning_rate: float = 6e-3  # Adam's, at the peak of the schedule
+    learning_rate: float = 1.5e-2  # Adam's, at the peak of the schedule
     muon_learning_rate: float = 1e-2
     warmup_steps: int = 100
     beta2: float = 0.99
@@ -136,6 +128,22 @@ class TrainConfig:
 @dataclass(frozen=True)
 class DataConfig:
     source: str = "photos"
+    size: int | None = None  # unless set: the images' own if they share a small one, and otherwise 32
+    width: int | None = None  # for images that are not square; size is then the height
+    channels: int | None = None  # unless set: 1 if every image is grey, and otherwise 3
+    fit: Literal["resize", "patches", "celeba"] = "resize"
+    patches_per_image: int = 256  # at most
+    # For TFDS: where it keeps its data, and splits in its notation, such as "train[:90%]".
+    data_dir: str | None = None
+    train_split: str | None = None
+    validation_split: str | None = None
+    test_split: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.source, "data.source is empty. Name the data, such as photos or a folder.")
+        require_at_least(1, "data", self, "size", "width", "patches_per_image")
+        require(self.size or not self.width, "data.width needs data.size, the height.")
+        require(self.channels in (None, 1, 3), f"data.channels is 1 or 3, not {self.channels}.")
 
 
 @dataclass(frozen=True)

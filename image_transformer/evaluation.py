@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from image_transformer.data.dataset import SPLITS, Dataset, Split
-from image_transformer.data.sources import open_dataset
+from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Split
+from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
 from image_transformer.messages import progress, say
 from image_transformer.pictures import to_picture
@@ -40,23 +40,30 @@ def evaluate(
     limit: int | None = None,
     batch_size: int | None = None,
 ) -> Score:
-    """Exact bits/dim on a split, or on its first `limit` images. The default is the run's own test split."""
+    """Exact bits/dim on a split, or on its first `limit` images.
+
+    The default is the test split of the run's own data. Other data is brought to the run's image shape, and is
+    scored whole if it has no splits and the run saw none of it.
+    """
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
-    require(split in (None, *SPLITS), f"The split is one of {', '.join(SPLITS)}, not {split!r}.")
-    dataset = open_dataset(replace(run.config.data, source=data) if data else run.config.data)
-    require(
-        dataset.image_shape == run.image_shape,
-        f"The run models images of shape {run.image_shape}, but {dataset.source} has {dataset.image_shape}.",
-    )
-    if not data and dataset.fingerprint != run.folder.record["data"]["fingerprint"]:
+    config = run.config.data
+    if data and data != config.source:
+        config = replace(config, source=data, train_split=None, validation_split=None, test_split=None)
+    name = split and SPLIT_NAMES.get(split.lower(), split)
+    if name not in (None, "all", *SPLITS):
+        require(config.source.startswith("tfds:"), f"The split is train, validation, test or all, not {split!r}.")
+        config = replace(config, test_split=name)
+    dataset = open_dataset(config, run.image_shape)
+    if config == run.config.data and dataset.fingerprint != run.folder.record["data"]["fingerprint"]:
         say(f"{dataset.source} has changed since the run was trained on it.")
-    split = split or "test"
-    images = dataset.given[split] if split in dataset.given and split != "train" else dataset.splits()[split]
-    images = images.subset(slice(limit))
-    seen = np.isin(images.hashes, np.load(run.folder.path / TRAINED_ON)).sum()
-    if seen and split != "train":
+
+    trained_on = np.load(run.folder.path / TRAINED_ON)
+    unseen = "all" in dataset.given and not np.isin(dataset.given["all"].hashes, trained_on).any()
+    name = name or ("all" if unseen else "test")
+    images = dataset.split(name if name in ("all", *SPLITS) else "test").subset(slice(limit))
+    if (seen := np.isin(images.hashes, trained_on).sum()) and name != "train":
         say(f"{seen:,} of these images are also among those that the run was trained on.")
-    return score(run, dataset, split, images, batch_size)
+    return score(run, dataset, name, images, batch_size)
 
 
 def score(run: Run, dataset: Dataset, split: str, images: Split, batch_size: int | None = None) -> Score:

@@ -6,10 +6,11 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax import nnx
+from matplotlib.figure import Figure
 
 from image_transformer import devices
 from image_transformer.config import Config
-from image_transformer.data.sources import open_dataset
+from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
 from image_transformer.evaluation import TRAINED_ON, png_bits_per_dim, score
 from image_transformer.files import replacing
@@ -28,21 +29,22 @@ from image_transformer.training.trainer import Trainer
 def train(config: Config, out: str | Path, init_from: str | Path | None = None) -> Run:
     """Train in the folder `out`, or resume there, starting from another run's weights if one is named."""
     devices.use_cores()
-    dataset = open_dataset(config.data)
+    parent = load(init_from) if init_from else None
+    dataset = open_dataset(config.data, parent.image_shape if parent and not config.data.size else None)
     config = replace(config, data=replace(config.data, source=dataset.source))
     splits = dataset.splits()
     validation = splits["validation"].spread(config.train.validation_images)
 
     model = ImageModel(config.model, dataset.image_shape, nnx.Rngs(config.train.seed))
-    facts = {
+    facts: dict[str, dict[str, object]] = {
         "data": {
             "fingerprint": dataset.fingerprint,
             "image_shape": list(dataset.image_shape),
+            "classes": list(dataset.classes),
             "images": {name: len(images) for name, images in splits.items()},
         }
     }
-    if init_from:
-        parent = load(init_from)
+    if parent:
         take_weights(model, parent)
         facts["init_from"] = {"run": str(parent.folder.path.resolve()), "step": parent.step}
 
@@ -55,7 +57,9 @@ def train(config: Config, out: str | Path, init_from: str | Path | None = None) 
 
         run, png = load(out), png_bits_per_dim(validation[:]["images"])
         curve, samples = folder.path / "curve.png", folder.path / "samples.png"
-        plot_curves(read_metrics(folder.path)).figure.savefig(curve)
+        figure = Figure(figsize=(6.4, 4), dpi=130, layout="constrained")
+        plot_curves(read_metrics(folder.path), figure.subplots())
+        figure.savefig(curve)
         print(f"Model:   {score(run, dataset, 'validation', validation)}")
         print(f"PNG:     {png:.4f} bits/dim on the same images")
         print(f"Curve:   {curve}", flush=True)

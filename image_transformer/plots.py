@@ -1,12 +1,10 @@
 """Matplotlib plots."""
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 
-def plot_curves(metrics: list[dict[str, float]], axes: Axes | None = None) -> Axes:
+def plot_curves(metrics: list[dict[str, float]], axes: Axes) -> Axes:
     """Training and validation bits/dim against steps."""
-    axes = axes or Figure(figsize=(6.4, 4), dpi=130, layout="constrained").subplots()
     for split, style in (("train", "-"), ("validation", "o-")):
         key = f"{split}_bits_per_dim"
         rows = [row for row in metrics if key in row]

@@ -134,7 +134,8 @@ def batch_that_fits(image_bytes: int) -> int:
 
 def joined(batches: Iterator[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Like np.concatenate, without holding everything twice."""
-    whole, start = np.empty(shape, dtype), 0
+    whole: np.ndarray = np.empty(shape, dtype)
+    start = 0
     for batch in batches:
         whole[start : start + len(batch)] = batch
         start += len(batch)

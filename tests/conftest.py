@@ -18,7 +18,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_compilations(tmp_path_factory):
+def temporary_caches(tmp_path_factory):
+    os.environ["IMAGE_TRANSFORMER_CACHE"] = str(tmp_path_factory.getbasetemp() / "prepared")
     cache = str(tmp_path_factory.getbasetemp() / "compiled")
     os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
     jax.config.update("jax_compilation_cache_dir", cache)

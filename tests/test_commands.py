@@ -59,7 +59,7 @@ def test_a_sheet_enlarges_without_smoothing(channels):
         ("evaluate RUN --split tset", "not 'tset'"),
         ("evaluate RUN --limit 0", "at least 1"),
         ("evaluate RUN --batch-size 0", "at least 1"),
-        ("evaluate RUN --data photos", "shape"),
+        ("evaluate RUN --split all", "has splits"),
         ("sample RUN --out a.png -n 0", "at least 1"),
         ("sample RUN --out a.png --temperature 1 -1", "temperature"),
     ],

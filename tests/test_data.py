@@ -1,10 +1,17 @@
+import os
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from tiny import noise
+from tiny import SHAPE, noise, write_pictures
 
+import image_transformer as it
 from image_transformer import UserError
-from image_transformer.data import photos
+from image_transformer.config import DataConfig
+from image_transformer.config_file import replace as with_settings
+from image_transformer.data import cache, photos
 from image_transformer.data.dataset import Dataset, Split
+from image_transformer.data.loading import open_dataset
 
 
 def carved(images):
@@ -17,7 +24,7 @@ def test_carved_splits_are_disjoint_and_stay_put_when_images_are_added():
     before, after = carved(images[:1000]), carved(np.concatenate([images, images])[::-1])
     assert sum(map(len, after.values())) == 1500
     assert all(before[name] < after[name] for name in ("train", "validation", "test"))
-    assert 15 < len(after["validation"]) < 45
+    assert 40 < len(after["validation"]) < 80
 
 
 def test_three_different_images_are_enough():
@@ -30,5 +37,73 @@ def test_no_pixel_of_the_photos_is_in_two_splits(monkeypatch):
     numbered = np.arange(96 * 451).reshape(96, 451, 1).repeat(3, 2)
     for name in ("astronaut", "chelsea", "coffee", "immunohistochemistry"):
         monkeypatch.setattr(photos.skimage.data, name, lambda: numbered)
-    pixels = [np.unique(images) for images in photos.read_photos().values()]
+    pixels = [np.unique(images) for images in photos.cut_photos().values()]
     assert len(np.unique(np.concatenate(pixels))) == sum(map(len, pixels))
+
+
+def test_copies_of_held_out_images_are_counted_and_not_trained_on(capsys):
+    images = noise(12)
+    given = {"train": images[:8], "validation": images[7:10], "test": images[[0, 1, 9, 11]]}
+    splits = Dataset("somewhere", {name: Split.of(part) for name, part in given.items()}).splits()
+    np.testing.assert_array_equal(splits["train"][:]["images"], images[2:7])
+    assert len(splits["test"]) == 4
+    said = capsys.readouterr().err
+    assert "2 train images are exact duplicates of test images" in said
+    assert "1 validation images are exact duplicates of test images" in said
+
+
+def test_labels_are_matched_by_name():
+    split = replace(Split.of(noise(3)), labels=np.array([1, 0, 1]), classes=("dog", "cat", "unused"))
+    assert list(split.numbered(["ant", "cat", "dog"], "here").labels) == [1, 2, 1]
+    with pytest.raises(UserError, match="no class 'dog'"):
+        split.numbered(["cat"], "here")
+    with pytest.raises(UserError, match="3 of the 3 images in here have none"):
+        Split.of(noise(3)).numbered(["cat"], "here")
+
+
+def test_the_cache_follows_its_source_and_keeps_one_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("IMAGE_TRANSFORMER_CACHE", str(tmp_path / "cache"))
+    config, file = DataConfig(str(tmp_path / "images")), tmp_path / "images/a.bmp"
+    write_pictures(file.parent, ["a.bmp"])
+    first, status = open_dataset(config), file.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr("image_transformer.data.image_files.opened")
+        assert open_dataset(config).fingerprint == first.fingerprint
+
+    other = write_pictures(file.parent, ["a.bmp"], noise(1, seed=1))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))  # the same size and date
+    np.testing.assert_array_equal(open_dataset(config).given["all"][:]["images"], other)
+    assert len(list(tmp_path.glob("cache/*/*"))) == 1
+
+
+def test_an_interrupted_build_leaves_nothing_to_be_found():
+    def interrupted(file):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.cached("source", "stamp", "kind", interrupted)
+    assert cache.cached("source", "stamp", "kind", lambda file: file.write(b"whole")).read_bytes() == b"whole"
+
+
+def test_a_folder_smaller_than_a_batch_trains_moves_and_is_scored_without_a_leak(config, tmp_path):
+    images = write_pictures(tmp_path / "mine", [f"{name}/{n}.png" for name in ("cat", "ant") for n in range(2)])
+    config = with_settings(config, {"data.source": str(tmp_path / "mine")})
+    run = it.train(config, tmp_path / "run")
+    assert run.folder.record["data"]["classes"] == ["ant", "cat"]
+    assert run.folder.record["data"]["images"] == {"train": 2, "validation": 1, "test": 1}
+    own = it.evaluate(run)
+
+    moved = (tmp_path / "mine").rename(tmp_path / "moved")
+    again = it.evaluate(run, str(moved))
+    assert (again.split, again.images, again.bits_per_dim) == ("test", 1, own.bits_per_dim)
+    assert it.train(with_settings(config, {"data.source": str(moved)}), tmp_path / "run").step == run.step
+    assert it.evaluate(run, str(moved), "all").bits_per_dim == pytest.approx(run.bits(images).mean())
+
+
+def test_new_images_are_scored_whole_at_the_runs_shape(run, tmp_path):
+    images = noise(5, seed=9)
+    np.save(tmp_path / "large.npy", images.repeat(2, 1).repeat(2, 2))
+    score = it.evaluate(run, str(tmp_path / "large.npy"))
+    assert (score.split, score.images, images.shape[1:]) == ("all", 5, SHAPE)
+    assert score.bits_per_dim == pytest.approx(run.bits(images).mean())

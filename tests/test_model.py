@@ -83,16 +83,16 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family):
         "model.positions": "learned",
     }
     settings |= {"train.batch_size": 2, "optimizer.muon_learning_rate": 0.01, "optimizer.learning_rate": 0.01}
-    config = it.read_config(overrides=family_settings(family) | settings | {"model.layers": 1})
+    config = it.read_config(overrides=family_settings(family) | settings | {"model.layers": 1, "model.components": 6})
     shape = (3, 4, FAMILIES[family][1][2])
     images = 120 + noise(2, shape) // 16
     graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0)))
     state, step = initial_state(weights, config.optimizer), make_step(graph, config.train, config.optimizer)
-    for number in range(1000):
-        state, loss = jax.block_until_ready(step(state, {"images": images}, number, 1000))
+    for number in range(600):
+        state, loss = jax.block_until_ready(step(state, {"images": images}, number, 600))
 
     assert 0.99 < loss * images[0].size < 2  # one bit says which of the two it is, and no model needs less
-    drawn = it.Run(nnx.merge(graph, state["weights"]), config, None, 1000).sample(32, top_p=0.9)
+    drawn = it.Run(nnx.merge(graph, state["weights"]), config, None, 600).sample(32, top_p=0.9)
     assert {image.tobytes() for image in drawn} == {image.tobytes() for image in images}
 
 

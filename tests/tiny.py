@@ -11,7 +11,10 @@ import numpy as np
 from flax import nnx
 
 import image_transformer as it
+from image_transformer.config import DataConfig
+from image_transformer.data.loading import open_dataset
 from image_transformer.model.image_model import ImageModel
+from image_transformer.pictures import to_picture
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.step import split
 
@@ -59,6 +62,26 @@ def write_splits(folder, **counts):
     for seed, (name, count) in enumerate(counts.items()):
         np.savez(folder / f"{name}.npz", image=100 + noise(count, seed=seed) // 8)
     return folder
+
+
+def write_pictures(folder, names, images=None):
+    images = noise(len(names)) if images is None else images
+    for name, image in zip(names, images, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        to_picture(image).save(folder / name)
+    return images
+
+
+def opened(source, **settings):
+    return open_dataset(DataConfig(str(source), **settings))
+
+
+def pixels(split):
+    return split[:]["images"]
+
+
+def class_names(split):
+    return [split.classes[label] if label >= 0 else None for label in split.labels]
 
 
 def set_flags(settings):

@@ -1,15 +1,23 @@
-"""Splits of images, and the fixed rule that carves out the missing ones."""
+"""Splits of images, and the rules that keep held-out images out of training."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 
+from image_transformer.config import ImageShape
 from image_transformer.errors import require
 from image_transformer.messages import say
 
 SPLITS = ("train", "validation", "test")
-BUCKETS = 50  # a carved-out split is one of these, 2% of the images
+SPLIT_NAMES = {name: name for name in SPLITS} | {"val": "validation", "valid": "validation"}
+BUCKETS = 25  # a carved-out split is one of these, 4% of the images
+
+
+def pixel_hashes(images: Iterable[np.ndarray]) -> np.ndarray:
+    return np.fromiter((int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8]) for image in images), np.uint64)
 
 
 @dataclass(frozen=True)
@@ -18,25 +26,44 @@ class Split:
 
     images: np.ndarray  # uint8 [all, height, width, channels]
     rows: np.ndarray  # [count]
-    hashes: np.ndarray  # uint64 [count], of each image's pixels
+    hashes: np.ndarray  # uint64 [count], of each image's pixels; a patch has that of its whole picture
+    labels: np.ndarray  # int32 [count]: a place in `classes`, or -1
+    classes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Split":
-        digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
-        return cls(images, np.arange(len(images)), np.frombuffer(digests, "<u8"))
+        return cls(images, np.arange(len(images)), pixel_hashes(images), np.full(len(images), -1, np.int32))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, indices: np.ndarray | slice) -> dict[str, np.ndarray]:
-        return {"images": self.images[self.rows[indices]]}
+        return {"images": self.images[self.rows[indices]], "labels": self.labels[indices]}
 
     def subset(self, which: np.ndarray | slice) -> "Split":
-        return replace(self, rows=self.rows[which], hashes=self.hashes[which])
+        return replace(self, rows=self.rows[which], hashes=self.hashes[which], labels=self.labels[which])
 
     def spread(self, count: int) -> "Split":
         """At most `count` images from all over the split, which may be sorted by class."""
         return self.subset(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
+
+    def numbered(self, classes: Sequence[str], where: str) -> "Split":
+        """With each label as its name's place among a model's classes."""
+        missing = (self.labels < 0).sum()
+        require(
+            not missing,
+            f"The model needs labels, and {missing:,} of the {len(self):,} images in {where} have none. "
+            "Give each class a subfolder, or the arrays a `label`.",
+        )
+        numbers = {name: number for number, name in enumerate(classes)}
+        unknown = [self.classes[label] for label in np.unique(self.labels) if self.classes[label] not in numbers]
+        require(not unknown, f"The model has no class {listed(unknown)}, as {where} does. It has {listed(classes)}.")
+        table = np.array([numbers.get(name, -1) for name in self.classes], np.int32)
+        return replace(self, labels=table[self.labels], classes=tuple(classes))
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 @dataclass(frozen=True)
@@ -44,40 +71,54 @@ class Dataset:
     source: str  # as a config names it, with any path absolute
     given: dict[str, Split]  # the splits that the source has; images with no split are under "all"
 
-    def __post_init__(self) -> None:
-        for name, split in self.given.items():
-            require(len(split), f"The {name} split of {self.source} has no images.")
-        shapes = {name: split.images.shape[1:] for name, split in self.given.items()}
-        require(len(set(shapes.values())) == 1, f"The splits of {self.source} differ in image shape: {shapes}.")
+    @property
+    def first(self) -> Split:
+        return self.given.get("train") or next(iter(self.given.values()))
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
-        height, width, channels = next(iter(self.given.values())).images.shape[1:]
+    def image_shape(self) -> ImageShape:
+        height, width, channels = self.first.images.shape[1:]
         return height, width, channels
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.first.classes
 
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for name, split in sorted(self.given.items()):
-            digest.update(name.encode() + split.hashes.tobytes())
+            digest.update(name.encode() + split.hashes.astype("<u8").tobytes() + split.labels.astype("<i4").tobytes())
         return digest.hexdigest()[:16]
 
-    def splits(self) -> dict[str, Split]:
-        """Training, validation and test images.
+    def split(self, name: str) -> Split:
+        """One split, or "all" of a source that has none."""
+        if name in self.given and name != "train":
+            return self.given[name]
+        require(name != "all", f"{self.source} has splits, so name one: {' or '.join(self.given)}.")
+        return self.splits()[name]
 
-        An image's own hash decides whether it is carved out, so that copies stay together and no image
-        changes sides when others are added.
-        """
+    def splits(self) -> dict[str, Split]:
+        """Training, validation and test images, with no copy of a held-out image among the first."""
         splits = {"train" if name == "all" else name: split for name, split in self.given.items()}
         require("train" in splits, f"{self.source} has no train split, only {' and '.join(splits)}.")
+        for first, second in combinations([name for name in SPLITS if name in splits], 2):
+            copies = np.isin(splits[first].hashes, splits[second].hashes)
+            if copies.any():
+                outcome = ", and are not trained on" if first == "train" else ""
+                say(f"{copies.sum():,} {first} images are exact duplicates of {second} images{outcome}.")
+            if first == "train":
+                require(not copies.all(), f"Every training image of {self.source} is also in its {second} split.")
+                splits[first] = splits[first].subset(~copies)
+
+        # An image's own hash decides, so copies stay together and adding images moves none out of training.
         for bucket, name in enumerate(("validation", "test")):
-            if name in splits:
-                continue
-            pool = splits["train"]
-            carved = pool.hashes % BUCKETS == bucket
-            if not carved.any():  # a very small set
-                carved = pool.hashes == pool.hashes.min()
-            require(not carved.all(), f"{self.source} has too few different images to hold out a {name} split.")
-            splits |= {"train": pool.subset(~carved), name: pool.subset(carved)}
-            say(f"{self.source} has no {name} split, so {carved.sum():,} training images are held out as one.")
+            if name not in splits:
+                pool = splits["train"]
+                carved = pool.hashes % BUCKETS == bucket
+                if not carved.any() or carved.all():  # a very small set
+                    carved = pool.hashes == pool.hashes.min()
+                require(not carved.all(), f"{self.source} has too few different images to hold out a {name} split.")
+                splits |= {"train": pool.subset(~carved), name: pool.subset(carved)}
+                say(f"{self.source} has no {name} split, so {carved.sum():,} training images are held out as one.")
         return splits

@@ -1,7 +1,12 @@
 """The built-in data: crops of four photographs that scikit-image ships, all CC0 or in the public domain."""
 
+import zlib
+
 import numpy as np
 import skimage.data
+
+from image_transformer.data.arrays import read_array
+from image_transformer.data.source import Source
 
 SIDE = 32
 STRIP = 2 * SIDE
@@ -12,7 +17,14 @@ def crops(region: np.ndarray, stride: int) -> np.ndarray:
     return windows[::stride, ::stride].reshape(-1, SIDE, SIDE, 3)
 
 
-def read_photos() -> dict[str, np.ndarray]:
+def read_photos() -> dict[str, Source]:
+    return {
+        split: read_array(f"photos[{split}]", f"{zlib.crc32(images.data)}", images)
+        for split, images in cut_photos().items()
+    }
+
+
+def cut_photos() -> dict[str, np.ndarray]:
     """Two upright strips of each photograph are held out, so no pixel is in two splits."""
     train, validation, test = [], [], []
     for load in (

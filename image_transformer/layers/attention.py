@@ -3,7 +3,7 @@
 Queries are [batch, tokens, heads, depth]. Keys and values may have fewer heads, each shared by a group.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Literal
 
 import jax
@@ -46,7 +46,6 @@ def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Patte
     return join(attend(queries, keys, values, visible), length)
 
 
-@cache
 def tiles_seen(pattern: Pattern, length: int) -> tuple[np.ndarray, np.ndarray]:
     """The key tiles that each query tile sees, [tiles, seen], and the mask, [tiles, tile, seen * tile]."""
     tile = min(pattern.tile, length)

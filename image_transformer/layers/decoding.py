@@ -48,5 +48,6 @@ def decode(model: Decoder, batch: int, choose: Rule[State], state: State) -> tup
         return (state, write(tokens, values, positions), cache), None
 
     tokens = jnp.zeros((batch, length, model.token_channels), jnp.int32)
-    (state, tokens, _), _ = jax.lax.scan(one_pass, (state, tokens, model.empty_cache(batch)), model.passes)
+    start = (state, tokens, model.empty_cache(batch))
+    (state, tokens, _), _ = jax.lax.scan(one_pass, start, jnp.asarray(model.passes))
     return state, tokens

@@ -71,8 +71,8 @@ class Norm(nnx.Module):
 class SelfAttention(nnx.Module):
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        query_width = config.heads * config.depth
-        key_width = (config.key_value_heads or config.heads) * config.depth
+        query_width = config.heads * config.head_size
+        key_width = (config.key_value_heads or config.heads) * config.head_size
         self.query = linear(config, config.width, query_width, rngs)
         self.key = linear(config, config.width, key_width, rngs)
         self.value = linear(config, config.width, key_width, rngs)
@@ -89,7 +89,7 @@ class SelfAttention(nnx.Module):
         cache: LayerCache | None,
     ) -> tuple[Array, LayerCache | None]:
         queries, keys, values = (
-            project(x).reshape(*x.shape[:2], -1, self.config.depth) for project in (self.query, self.key, self.value)
+            project(x).reshape(*x.shape[:2], -1, self.config.head_size) for project in (self.query, self.key, self.value)
         )
         if self.config.style == "fast":
             queries, keys = rms_norm(queries) * self.gain[...].astype(x.dtype), rms_norm(keys)
@@ -180,7 +180,7 @@ class Transformer(nnx.Module):
         key: Array | None = None,  # for dropout
     ) -> tuple[Array, list[LayerCache]]:
         config = self.config
-        turns = rows(rotations(layout.coordinates, config.depth), positions) if config.rotary else None
+        turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
         neighbours = rows(layout.neighbours, positions)
         input_key, *layer_keys = split(key, config.layers + 1)
         x = x.astype(self.dtype)
@@ -202,7 +202,7 @@ class Transformer(nnx.Module):
 
         distances = (np.arange(tokens)[:, None] - layout.neighbours)[layout.neighbours >= 0]
         inputs = empty(distances.max(initial=0), config.width if config.token_shift else 0)
-        head_shape = (config.key_value_heads or config.heads, config.depth)
+        head_shape = (config.key_value_heads or config.heads, config.head_size)
         return [
             LayerCache(empty(pattern.lookback, *head_shape), empty(pattern.lookback, *head_shape), inputs)
             for pattern in layout.patterns

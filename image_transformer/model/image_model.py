@@ -7,13 +7,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from image_transformer.config import ModelConfig
+from image_transformer.config import ImageShape, ModelConfig
 from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window
 from image_transformer.layers.transformer import Layout, Transformer
 from image_transformer.model.distributions import Categorical, ChannelMixture, Context, Distribution
 from image_transformer.model.embedding import Neighbourhood, Positions, PreviousSubpixel
-from image_transformer.model.order import ImageShape, Order
+from image_transformer.model.order import Order
 
 LEFT_AND_ABOVE = ((0, -1), (-1, 0))
 

@@ -6,9 +6,8 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from image_transformer.config import ModelConfig
+from image_transformer.config import ImageShape, ModelConfig
 
-ImageShape = tuple[int, int, int]  # height, width, channels
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 
 

@@ -1,5 +1,6 @@
 """The batch of each step, as a function of the seed and the step's number."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 from image_transformer import devices
 
 Batch = dict[str, jax.Array]
+READ_AHEAD = 4  # batches
 
 
 class Examples(Protocol):
@@ -29,7 +31,10 @@ def indices_at(step: int, batch_size: int, count: int, seed: int) -> np.ndarray:
 
 
 class Batches:
-    """Batches on the devices, padded with repeats until the devices can share them equally."""
+    """Batches on the devices, padded with repeats until the devices can share them equally.
+
+    Data that fits stays on the devices. Other data is read ahead by threads, in the same order.
+    """
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         self.examples, self.batch_size, self.seed = examples, batch_size, seed
@@ -41,10 +46,19 @@ class Batches:
             lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
             out_shardings=devices.sharding("batch"),
         )
+        self.readers = ThreadPoolExecutor(READ_AHEAD)
+        self.coming: dict[int, Future[Batch]] = {}
 
     def __call__(self, step: int) -> Batch:
+        if self.resident is not None:
+            return self.gather(self.resident, self.indices(step))
+        steps = range(step, step + READ_AHEAD + 1)
+        self.coming = {s: self.coming.get(s) or self.readers.submit(self.read, s) for s in steps}
+        return self.coming[step].result()
+
+    def read(self, step: int) -> Batch:
+        return jax.device_put(self.examples[self.indices(step)], devices.sharding("batch"))
+
+    def indices(self, step: int) -> np.ndarray:
         indices = indices_at(step, self.batch_size, len(self.examples), self.seed)
-        indices = np.resize(indices, devices.divisible(self.batch_size))
-        if self.resident is None:
-            return jax.device_put(self.examples[indices], devices.sharding("batch"))
-        return self.gather(self.resident, indices)
+        return np.resize(indices, devices.divisible(self.batch_size))

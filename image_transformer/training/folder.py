@@ -72,7 +72,7 @@ class RunFolder:
         # Data that has moved is still the same data: its fingerprint is among the facts.
         changed = [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
-            for key in sorted((before.keys() | now.keys()) - {"data.source"})
+            for key in sorted((before.keys() | now.keys()) - {"data.source", "data.data_dir"})
             if before.get(key) != now.get(key)
         ]
         require(

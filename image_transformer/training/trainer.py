@@ -120,7 +120,8 @@ class Trainer:
     def steps_that_fit(self) -> int:
         """Time a few steps and a validation. However slow validation is, training gets half the time."""
         budget = 60 * self.config.minutes
-        state, losses = initial_state(self.initial_weights, self.optimizer), []
+        state = initial_state(self.initial_weights, self.optimizer)
+        losses: list[jax.Array] = []
         start = time.perf_counter()
         while len(losses) < 2 or time.perf_counter() - start < min(budget / 30, 10):
             state, loss = self.step(state, self.batches(len(losses)), len(losses), len(losses) + 1)

@@ -1,0 +1,145 @@
+"""Images and labels in .npy and .npz files. Nothing is unpickled."""
+
+import json
+import re
+import shutil
+import struct
+import zipfile
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from image_transformer.data.cache import cached
+from image_transformer.data.dataset import SPLIT_NAMES, listed
+from image_transformer.data.levels import Range, plain_range
+from image_transformer.data.source import Item, Source, stamp_of
+from image_transformer.errors import UserError, require
+from image_transformer.messages import say
+
+IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "arr_0")
+LABEL_KEYS = ("label", "labels", "y", "target", "targets", "arr_1")
+CLASS_KEYS = ("label_names", "class_names", "classes")
+
+
+def read_arrays(path: Path) -> dict[str, Source]:
+    """By split, where keys such as x_train or val_images name one, and otherwise under "all"."""
+    stamp, _ = stamp_of([path])
+    try:
+        if path.suffix.lower() == ".npy":
+            return {"all": read_array(str(path), stamp, np.lib.format.open_memmap(path, "r"))}
+        with zipfile.ZipFile(path) as archive:
+            return read_archive(path, stamp, archive)
+    except UserError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {error}\nSave plain arrays, not objects, with np.savez.") from error
+
+
+def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile) -> dict[str, Source]:
+    keys = [name.removesuffix(".npy") for name in archive.namelist()]
+    by_split: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        words = re.split(r"[_\-/ ]", key.lower())
+        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
+        by_split[split]["_".join(word for word in words if word not in SPLIT_NAMES) or "images"] = key
+
+    def find(split: str, names: tuple[str, ...]) -> str | None:
+        return next((by_split[split][name] for name in names if name in by_split[split]), None)
+
+    def small(key: str | None) -> np.ndarray | None:
+        return np.lib.format.read_array(archive.open(f"{key}.npy")) if key else None
+
+    sources = {}
+    for split in list(by_split):
+        if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
+            name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
+            images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
+            sources[split] = read_array(name, stamp, images, small(labels), small(classes))
+    require(sources, f"{path} has the arrays {listed(keys)}. Name the one with the images `image`.")
+    require(len(sources) == 1 or "all" not in sources, f"{path} has images both with and without a split's name.")
+    return sources
+
+
+def mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, stamp: str) -> np.ndarray:
+    """An array of an archive, mapped where it lies or, if compressed, from the cache."""
+    with archive.open(member) as stream:
+        if member.compress_type != zipfile.ZIP_STORED:
+            unpacked = cached(name, stamp, "unpacked", lambda file: shutil.copyfileobj(stream, file))
+            return np.lib.format.open_memmap(unpacked, "r")
+        # Reading to the end makes zipfile test the checksum.
+        cached(name, stamp, "checked", lambda _: deque(iter(lambda: stream.read(2**20), b""), maxlen=0))
+    with path.open("rb") as file:
+        file.seek(member.header_offset + 26)  # to the lengths of the two fields that precede the content
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        first = np.lib.format.read_magic(file) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = header(file)
+        require(not dtype.hasobject, f"{name} holds Python objects, which are never unpickled. Save it as uint8.")
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran_order else "C")
+
+
+def read_array(
+    name: str, stamp: str, array: np.ndarray, labels: np.ndarray | None = None, names: np.ndarray | None = None
+) -> Source:
+    require(array.size, f"{name} has no images.")
+    images = channels_last(np.asarray(array), name)
+    numbers, classes = numbered(labels, names, len(images), name)
+
+    def write_range(file: BinaryIO) -> None:
+        file.write(json.dumps(plain_range(images, name)).encode())
+
+    levels = None
+    if images.dtype != np.uint8:
+        levels = Range(*json.loads(cached(name, stamp, "range", write_range).read_bytes()))
+        say(f"{name} holds {images.dtype}; {levels.black} is read as black and {levels.white} as white.")
+
+    def items() -> Iterator[Item]:
+        for index, (image, label) in enumerate(zip(images, numbers, strict=True)):
+            yield Item(f"image {index} of {name}", levels.to_uint8(image) if levels else image, label)
+
+    count, height, width, channels = images.shape
+    shape = (height, width, 1 if channels == 1 else 3)
+    return Source(name, stamp, count, images.nbytes, items, classes, shape, None if levels else (images, numbers))
+
+
+def channels_last(array: np.ndarray, name: str) -> np.ndarray:
+    if array.ndim == 3:
+        one_colour_image = array.shape[2] == 3 and array.shape[1] > 3
+        return array[None] if one_colour_image else array[..., None]
+    for channels in ((1, 3), (4,)):
+        for axis in (3, 1):
+            if array.ndim == 4 and array.shape[axis] in channels:
+                return np.moveaxis(array, axis, 3)
+    raise UserError(
+        f"{name} has the shape {list(array.shape)}. "
+        "Reshape it to [N, H, W, C], [N, C, H, W] or [N, H, W], with 1, 3 or 4 channels."
+    )
+
+
+def numbered(
+    labels: np.ndarray | None, names: np.ndarray | None, count: int, name: str
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each image's place among the classes, or -1, and the classes' names."""
+    unlabelled = np.full(count, -1, np.int32), ()
+    if labels is None:
+        return unlabelled
+    require(labels.shape[:1] == (count,), f"{name} has {count:,} images, but labels of shape {list(labels.shape)}.")
+    table = labels.reshape(count, -1)
+    if table.dtype.kind in "US" and table.shape[1] == 1:
+        found, places = np.unique(table[:, 0].astype(str), return_inverse=True)
+        return places.astype(np.int32), tuple(found.tolist())
+    if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
+        table = table.argmax(1, keepdims=True)
+    if table.shape[1] > 1 or (table % 1).any():
+        say(f"The labels of {name} are not one class for each image, and are left aside.")
+        return unlabelled
+    numbers = table[:, 0].astype(np.int64)
+    if names is None:
+        found = np.unique(numbers[numbers >= 0])
+        return np.where(numbers < 0, -1, found.searchsorted(numbers)).astype(np.int32), tuple(map(str, found))
+    require(numbers.max() < names.size, f"{name} has the label {numbers.max()}, but only {names.size} class names.")
+    return numbers.clip(-1).astype(np.int32), tuple(names.ravel().astype(str).tolist())

@@ -1,0 +1,45 @@
+"""Files derived from a source, built once for each state of it and never seen half-written."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+
+VERSION = 1  # raise it whenever the same source would now give other pixels
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "image-transformer")
+    return Path(os.environ.get("IMAGE_TRANSFORMER_CACHE") or default).expanduser()
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(ascii((VERSION, text)).encode()).hexdigest()[:20]
+
+
+def cached(source: str, stamp: str, kind: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The file of this kind for the source as it now is. Those of its earlier states are deleted."""
+    home = cache_root() / short_hash(source)
+    path = home / short_hash(stamp) / short_hash(kind)
+    if path.exists():
+        return path
+    home.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(home.with_suffix(".lock")):
+        if not path.exists():  # another process may have built it meanwhile
+            for stale in set(home.iterdir()) - {path.parent}:
+                shutil.rmtree(stale, ignore_errors=True)
+            path.parent.mkdir(exist_ok=True)
+            partial = path.with_name("partial")  # one name, so what a killed process left is written over
+            try:
+                with partial.open("wb") as file:
+                    write(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,39 @@
+"""One split as it is stored, in the terms that every reader shares."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from image_transformer.config import ImageShape
+
+
+class Item(NamedTuple):
+    name: str  # for messages
+    content: Path | bytes | np.ndarray  # an image file, such a file's bytes, or uint8 [height, width, channels]
+    label: int = -1
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for messages, and to find its cache
+    stamp: str  # changes whenever the images do
+    count: int
+    nbytes: int
+    items: Callable[[], Iterable[Item]]
+    classes: tuple[str, ...] = ()
+    shape: ImageShape | None = None  # if known without looking at every item
+    arrays: tuple[np.ndarray, np.ndarray] | None = None  # uint8 images and their labels, if usable where they lie
+
+
+def stamp_of(paths: Iterable[Path]) -> tuple[str, int]:
+    """A stamp, and the files' total size. Change times catch a file replaced by one of the same size and date."""
+    digest, nbytes = hashlib.sha256(), 0
+    for path in paths:
+        status = path.stat()
+        digest.update(ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        nbytes += status.st_size
+    return digest.hexdigest(), nbytes

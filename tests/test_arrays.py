@@ -1,0 +1,131 @@
+""".npy and .npz files, and the CIFAR-10 binary release."""
+
+import tarfile
+
+import numpy as np
+import pytest
+from tiny import class_names, noise, opened, pixels
+
+from image_transformer import UserError
+
+IMAGES = noise(6, (5, 7, 3))
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        IMAGES,
+        np.asfortranarray(IMAGES),
+        IMAGES.transpose(0, 3, 1, 2),
+        IMAGES.astype(">i8"),
+        IMAGES.astype(np.uint16) * 257,
+        IMAGES.astype(np.float32),
+        (IMAGES / 255).astype(np.float16),
+        IMAGES / 127.5 - 1,
+        np.pad(IMAGES, ((0, 0),) * 3 + ((0, 1),), constant_values=255),
+    ],
+    ids=lambda array: f"{array.dtype}{array.shape}",
+)
+def test_every_layout_and_plain_range_gives_the_same_images(tmp_path, save, stored):
+    save(tmp_path / "images", stored)
+    np.testing.assert_array_equal(pixels(opened(next(tmp_path.iterdir())).given["all"]), IMAGES)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_grey_arrays_are_mapped_where_they_lie(tmp_path, save):
+    save(tmp_path / "images", IMAGES[..., 0])
+    path = next(tmp_path.iterdir())
+    images = opened(path).given["all"].images
+    np.testing.assert_array_equal(images, IMAGES[..., :1])
+    while not isinstance(images, np.memmap):
+        images = images.base
+    assert images.filename == path
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        ({"label": [1, 0, 1], "label_names": ["ant", "bee"]}, ["bee", "ant", "bee"]),
+        ({"labels": ["bee", "ant", "bee"]}, ["bee", "ant", "bee"]),
+        ({"y": [[10], [2], [-1]]}, ["10", "2", None]),
+        ({"Y": np.eye(3)[[2, 0, 1]]}, ["2", "0", "1"]),
+        ({"target": [0.5, 1.2, 3]}, [None] * 3),
+    ],
+)
+def test_labels_in_their_usual_forms(tmp_path, labels, names):
+    np.savez(tmp_path / "a.npz", X=IMAGES[:3], **labels)
+    assert class_names(opened(tmp_path / "a.npz").given["all"]) == names
+
+
+def test_keys_may_name_splits(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=IMAGES[:4], y_train=[0, 1, 2, 3], val_images=IMAGES[4:], val_labels=[3, 1])
+    given = opened(tmp_path / "a.npz").given
+    np.testing.assert_array_equal(pixels(given["train"]), IMAGES[:4])
+    assert class_names(given["validation"]) == ["3", "1"]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"image": IMAGES / 64 - 2}, r"float64 from -2 to 1\.98"),
+        ({"image": IMAGES / 255 - 0.5}, r"from -0\.5 to 0\.5"),
+        ({"image": IMAGES * np.nan}, "nan"),
+        ({"image": IMAGES.astype(np.uint16) * 16}, "from 0 to 4080"),
+        ({"image": IMAGES.astype(object)}, "never unpickled"),
+        ({"image": IMAGES, "label": np.array([None] * 6)}, "not objects"),
+        ({"image": IMAGES.reshape(6, -1)}, r"shape \[6, 105\]"),
+        ({"image": IMAGES[:0]}, "no images"),
+        ({"first": IMAGES, "second": IMAGES}, "'first', 'second'"),
+        ({"image": IMAGES, "label": [0, 1]}, "6 images, but labels"),
+        ({"image": IMAGES, "label": range(6), "classes": ["a", "b"]}, "label 5, but only 2"),
+    ],
+)
+def test_unclear_arrays_are_refused_with_what_was_found(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_flipped_byte_in_an_archive_is_noticed(tmp_path, save):
+    save(tmp_path / "a.npz", image=IMAGES)
+    content = bytearray((tmp_path / "a.npz").read_bytes())
+    content[500] ^= 1
+    (tmp_path / "a.npz").write_bytes(content)
+    with pytest.raises(UserError, match=r"Cannot read .*a\.npz"):
+        opened(tmp_path / "a.npz")
+
+
+def pack(folder, path):
+    with tarfile.open(path, "w:gz") as archive:
+        archive.add(folder, folder.name)
+    return path
+
+
+def test_the_cifar_binary_release_packed_or_unpacked(tmp_path):
+    folder, images = tmp_path / "cifar-10-batches-bin", noise(6, (32, 32, 3))
+    folder.mkdir()
+    (folder / "batches.meta.txt").write_bytes(b"cat\r\ndog\r\n\r\n")
+    for n, name in enumerate([*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin"]):
+        (folder / name).write_bytes(bytes([n % 2]) + images[n].transpose(2, 0, 1).tobytes())
+    for path in (folder, tmp_path, pack(folder, tmp_path / "cifar-10-binary.tar.gz")):
+        given = opened(path).given
+        np.testing.assert_array_equal([*pixels(given["train"]), *pixels(given["test"])], images)
+        assert class_names(given["train"]) == ["cat", "dog", "cat", "dog", "cat"]
+
+    (folder / "data_batch_2.bin").write_bytes(b"short")
+    with pytest.raises(UserError, match=r"data_batch_2\.bin .* cut short"):
+        opened(folder)
+    (folder / "data_batch_2.bin").unlink()
+    with pytest.raises(UserError, match=r"lacks data_batch_2\.bin"):
+        opened(folder)
+
+
+def test_the_python_release_points_to_the_binary_one(tmp_path):
+    folder = tmp_path / "cifar-10-batches-py"
+    folder.mkdir()
+    (folder / "data_batch_1").write_bytes(b"never read")
+    for path in (folder, tmp_path, folder / "data_batch_1", pack(folder, tmp_path / "renamed.tgz")):
+        with pytest.raises(UserError, match=r"cifar-10-binary\.tar\.gz"):
+            opened(path)
