@@ -6,14 +6,14 @@ import json
 import platform
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 import image_transformer as it
 from image_transformer.config_file import parse_override
-from image_transformer.errors import UserError, require
+from image_transformer.errors import UserError
 
 
 def train(args: argparse.Namespace) -> None:
@@ -34,29 +34,15 @@ def train(args: argparse.Namespace) -> None:
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    score = it.evaluate(it.load(args.run), args.data, args.split, args.limit, args.batch_size)
+    options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
+    score = it.evaluate(it.load(args.run), *options)
     print(json.dumps(asdict(score)) if args.json else score)
 
 
-def sample(args: argparse.Namespace) -> None:
-    from image_transformer.layers.sampling import Sampling
-    from image_transformer.messages import progress, say
-    from image_transformer.pictures import save_images
+def draw(args: argparse.Namespace) -> None:
+    from image_transformer import drawing_commands
 
-    require(args.n >= 1, f"-n must be at least 1, not {args.n}.")
-    run, total = it.load(args.run), args.n * len(args.temperature)
-    rows = [run.sample_in_batches(args.n, Sampling(t, args.top_k, args.top_p), args.seed) for t in args.temperature]
-
-    def images() -> Iterator[Any]:
-        with progress("Sampling", total) as bar:
-            for row in rows:
-                for batch in row:
-                    bar.update(len(batch))
-                    yield from batch
-
-    labels = [f"temperature {t:g}" for t in args.temperature] if len(rows) > 1 else []
-    save_images(args.out, images(), (total, *run.image_shape), labels)
-    say(f"Wrote {total:,} samples from step {run.step:,} to {args.out}.")
+    getattr(drawing_commands, args.name)(args)
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,13 +54,13 @@ def parser() -> Parser:
     root = Parser(prog="image-transformer", description="Train, score and sample autoregressive image models.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, summary: str) -> Any:
-        subparser = commands.add_parser(function.__name__, help=summary, description=summary)
-        subparser.set_defaults(command=function)
+    def command(name: str, function: Callable[[argparse.Namespace], None], summary: str) -> Parser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(command=function, name=name)
         return subparser
 
     data_help = "photos, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
-    training = command(train, "Train a model, or resume. With no arguments, the quickstart.")
+    training = command("train", train, "Train a model, or resume. With no arguments, the quickstart.")
     add, length = training.add_argument, training.add_mutually_exclusive_group().add_argument
     add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
     add("--out", type=Path, metavar="RUN", help="the run's folder (default: under runs/)")
@@ -85,22 +71,39 @@ def parser() -> Parser:
     add("--init-from", metavar="RUN", help="start from this run's model and weights")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.width=128")
 
-    add = command(evaluate, "Measure exact bits/dim.").add_argument
+    add = command("evaluate", evaluate, "Measure exact bits/dim.").add_argument
     add("run", metavar="RUN")
     add("--data", help=f"{data_help} (default: the run's own)")
     add("--split", help="train, validation, test, all, or one in TFDS notation (default: test)")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
+    add("--upscale-images", type=int, default=256, metavar="N", help="for PSNR, SSIM and consistency (default: 256)")
+    add("--temperature", type=float, default=0.7, metavar="T", help="of that upscaling (default: 0.7)")
     add("--json", action="store_true", help="print one JSON object")
 
-    add = command(sample, "Draw images.").add_argument
-    add("run", metavar="RUN")
-    add("--out", type=Path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
-    add("-n", type=int, default=16, help="images for each temperature (default: 16)")
-    add("--temperature", type=float, nargs="+", default=[1.0], metavar="T", help="0 is greedy (default: 1)")
-    add("--top-k", type=int, metavar="K", help="draw from the K likeliest values")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest values that make up this share")
-    add("--seed", type=int, default=0, metavar="N")
+    for name, count, summary in (
+        ("sample", 16, "Draw images: a row for each class and temperature."),
+        ("complete", 4, "Draw the rest of pictures, keeping their top rows."),
+        ("upscale", 4, "Enlarge pictures with a super-resolution run."),
+    ):
+        add = command(name, draw, summary).add_argument
+        add("run", metavar="RUN")
+        if name != "sample":
+            add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
+        if name == "complete":
+            add("--keep-rows", type=int, required=True, metavar="N", help="of the picture at the model's size")
+        add("--out", type=Path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
+        add("-n", type=int, default=count, help=f"images in each row (default: {count})")
+        several: Any = "+" if name == "sample" else None
+        one = [1.0] if several else 1.0
+        add("--temperature", type=float, nargs=several, default=one, metavar="T", help="0 is greedy (default: 1)")
+        add("--top-k", type=int, metavar="K", help="draw from the K likeliest values")
+        add("--top-p", type=float, metavar="P", help="draw from the likeliest values that make up this share")
+        if name != "upscale":
+            add("--label", nargs=several, help="a class's name or number")
+            add("--guidance", type=float, default=1.0, metavar="G", help="above 1, follow the label more closely")
+        add("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width, other than the run's")
+        add("--seed", type=int, default=0, metavar="N")
     return root
 
 

@@ -32,6 +32,7 @@ class TransformerConfig:
     style: Literal["paper", "fast"] = "fast"
     pre_norm: bool = True
     rotary: bool = True
+    relative_distance: int = 0  # above 0, attention has learned terms for offsets up to this far
     token_shift: bool = True
     dropout: float = 0.0
     precision: Literal["mixed", "float32"] = "mixed"  # mixed is bfloat16 on an accelerator
@@ -39,6 +40,7 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         sizes = ("layers", "width", "heads", "key_value_heads", "head_size", "feed_forward")
         require_at_least(1, "model", self, *sizes)
+        require_at_least(0, "model", self, "relative_distance")
         require_fraction("model", self, "dropout")
         require(
             self.heads % (self.key_value_heads or 1) == 0,
@@ -52,36 +54,68 @@ class TransformerConfig:
 
 @dataclass(frozen=True)
 class ModelConfig(TransformerConfig):
-    order: Literal["raster", "wavefront"] = "wavefront"
-    embedding: Literal["previous_subpixel", "neighbourhood"] = "neighbourhood"
+    order: Literal["raster", "blocks", "wavefront"] = "wavefront"
+    embedding: Literal["previous_subpixel", "previous_pixel", "neighbourhood"] = "neighbourhood"
     radius: int = 2  # of the neighbourhood
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
-    attention: Literal["full", "blocks_1d", "window"] = "window"
+
+    attention: Literal["full", "blocks_1d", "blocks_2d", "window"] = "window"
     block_length: int = 256  # of blocks_1d, in tokens
+    block_height: int = 8  # of blocks_2d and of block order, in cells
+    block_width: int = 32
+    flange_height: int = 8
+    flange_width: int = 16
     window_rows: int = 1  # how far up the window reaches
     full_attention_every: int = 0  # every n-th layer sees all earlier tokens; 0 for none
-    distribution: Literal["categorical", "channel_mixture"] = "channel_mixture"
+
+    distribution: Literal["categorical", "dmol", "channel_mixture"] = "channel_mixture"
     components: int = 4  # of a mixture
     mixture_width: int = 32  # of the network that gives a channel's mixture
 
+    conditioning: Literal["none", "class", "small_image"] = "none"
+    label_dropout: float = 0.0  # the share of labels replaced by "any" in training
+    upscale_factor: int = 4
+    encoder_layers: int = 0
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        sizes = ("radius", "block_length", "window_rows", "components", "mixture_width")
-        require_at_least(1, "model", self, *sizes)
-        require_at_least(0, "model", self, "full_attention_every")
+        require_at_least(1, "model", self, "radius", "window_rows", "components", "mixture_width")
+        require_at_least(1, "model", self, "block_length", "block_height", "block_width")
+        require_at_least(0, "model", self, "flange_height", "flange_width", "full_attention_every", "encoder_layers")
+        require_at_least(2, "model", self, "upscale_factor")
+        require_fraction("model", self, "label_dropout")
         require(
             self.subpixels == (self.distribution == "categorical"),
             'model.distribution = "categorical" predicts one subpixel for each token, so it goes with '
             'model.embedding = "previous_subpixel", and a mixture with an embedding of whole pixels.',
         )
         require(
-            not (self.subpixels and self.order == "wavefront"),
+            self.order != "wavefront" or self.embedding == "neighbourhood",
             "In wavefront order the previous token is drawn in the same step, so model.embedding = "
-            '"previous_subpixel" would read the future. Set model.order = "raster".',
+            f'"{self.embedding}" would read the future. Set model.order = "raster".',
         )
         require(
-            self.positions != "sinusoidal" or self.width >= 8,
-            "Sinusoidal positions need a model.width of at least 8.",
+            self.attention != "blocks_2d" or self.order == "blocks",
+            'model.attention = "blocks_2d" takes a block at a time, so it needs model.order = "blocks".',
+        )
+        require(
+            self.attention != "window" or self.order != "blocks",
+            'A window of rows is not one stretch of model.order = "blocks". Set model.attention = "blocks_2d".',
+        )
+        require(
+            self.positions != "sinusoidal" or self.width >= 8, "Sinusoidal positions need a model.width of at least 8."
+        )
+        require(
+            self.conditioning == "class" or not self.label_dropout,
+            'model.label_dropout needs model.conditioning = "class".',
+        )
+        require(
+            self.conditioning == "small_image" or not self.encoder_layers,
+            'model.encoder_layers needs model.conditioning = "small_image".',
+        )
+        require(
+            self.conditioning != "small_image" or self.encoder_layers or self.embedding == "neighbourhood",
+            "This embedding sees the small image only through an encoder. Set model.encoder_layers.",
         )
 
     @property

@@ -10,10 +10,20 @@ from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
 from image_transformer.messages import progress, say
+from image_transformer.model.small_image import shrink
 from image_transformer.pictures import to_picture
 from image_transformer.run import Run
+from image_transformer.upscaling import Quality, bicubic, quality
 
 TRAINED_ON = "training_hashes.npy"  # in a run folder
+
+
+@dataclass(frozen=True)
+class Upscaling:
+    images: int
+    temperature: float
+    model: Quality
+    bicubic: Quality
 
 
 @dataclass(frozen=True)
@@ -24,13 +34,18 @@ class Score:
     data: str
     split: str
     step: int
+    given: str | None = None  # what the model was told of each image: its "class" or its "small image"
+    upscaling: Upscaling | None = None
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
-        return (
-            f"{self.bits_per_dim:.4f}{error} bits/dim on {self.images:,} images "
-            f"({self.data}, split {self.split}), at step {self.step:,}"
-        )
+        given = f", given the {self.given}," if self.given else ""
+        text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {self.images:,} images"
+        text += f" ({self.data}, split {self.split}), at step {self.step:,}"
+        if up := self.upscaling:
+            text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
+            text += f"\nBicubic on the same: {up.bicubic}"
+        return text
 
 
 def evaluate(
@@ -39,13 +54,17 @@ def evaluate(
     split: str | None = None,
     limit: int | None = None,
     batch_size: int | None = None,
+    upscale_images: int = 256,
+    temperature: float = 0.7,
 ) -> Score:
     """Exact bits/dim on a split, or on its first `limit` images.
 
     The default is the test split of the run's own data. Other data is brought to the run's image shape, and is
-    scored whole if it has no splits and the run saw none of it.
+    scored whole if it has no splits and the run saw none of it. A super-resolution run also upscales some of the
+    images at `temperature`.
     """
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
+    require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
     config = run.config.data
     if data and data != config.source:
         config = replace(config, source=data, train_split=None, validation_split=None, test_split=None)
@@ -63,18 +82,33 @@ def evaluate(
     images = dataset.split(name if name in ("all", *SPLITS) else "test").subset(slice(limit))
     if (seen := np.isin(images.hashes, trained_on).sum()) and name != "train":
         say(f"{seen:,} of these images are also among those that the run was trained on.")
-    return score(run, dataset, name, images, batch_size)
+    result = score(run, dataset, name, images, batch_size)
+    if run.config.model.conditioning == "small_image" and upscale_images:
+        return replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:]["images"], temperature))
+    return result
 
 
 def score(run: Run, dataset: Dataset, split: str, images: Split, batch_size: int | None = None) -> Score:
+    given = {"class": "class", "small_image": "small image"}.get(run.config.model.conditioning)
+    if run.config.model.label_dropout and not images.classes:
+        given, images = None, replace(images, labels=np.full_like(images.labels, run.model.any_class))
+    elif run.classes:
+        images = images.numbered(run.classes, f"the {split} split of {dataset.source}")
     means = []
     with progress("Scoring", len(images)) as bar:
-        for bits in run.bits_in_batches(lambda indices: images[indices]["images"], len(images), batch_size):
+        for bits in run.bits_in_batches(images.__getitem__, len(images), batch_size):
             means.append(bits.mean((1, 2, 3), dtype=np.float64))
             bar.update(len(bits))
     each = np.concatenate(means)
     error = float(each.std(ddof=1)) / math.sqrt(len(each)) if len(each) > 1 else None
-    return Score(float(each.mean()), error, len(each), dataset.source, split, run.step)
+    return Score(float(each.mean()), error, len(each), dataset.source, split, run.step, given)
+
+
+def upscaling(run: Run, truths: np.ndarray, temperature: float) -> Upscaling:
+    factor = run.config.model.upscale_factor
+    sources = shrink(truths, factor)
+    results = run.upscale(sources, temperature), bicubic(sources, factor)
+    return Upscaling(len(truths), temperature, *(quality(result, truths, sources) for result in results))
 
 
 def png_bits_per_dim(images: np.ndarray) -> float:

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from flax import nnx
 from matplotlib.figure import Figure
+from PIL import Image
 
 from image_transformer import devices
 from image_transformer.config import Config
+from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
 from image_transformer.evaluation import TRAINED_ON, png_bits_per_dim, score
@@ -17,6 +19,7 @@ from image_transformer.files import replacing
 from image_transformer.layers.attention import uses_cudnn
 from image_transformer.messages import say
 from image_transformer.model.image_model import ImageModel
+from image_transformer.model.small_image import shrink
 from image_transformer.pictures import contact_sheet
 from image_transformer.plots import plot_curves
 from image_transformer.run import Run, load
@@ -24,6 +27,7 @@ from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import read_metrics
 from image_transformer.training.step import split
 from image_transformer.training.trainer import Trainer
+from image_transformer.upscaling import beside_bicubic
 
 
 def train(config: Config, out: str | Path, init_from: str | Path | None = None) -> Run:
@@ -33,14 +37,19 @@ def train(config: Config, out: str | Path, init_from: str | Path | None = None) 
     dataset = open_dataset(config.data, parent.image_shape if parent and not config.data.size else None)
     config = replace(config, data=replace(config.data, source=dataset.source))
     splits = dataset.splits()
+    classes = parent.classes if parent and parent.classes else dataset.classes
+    if config.model.conditioning == "class":
+        splits = {
+            name: part.numbered(classes, f"the {name} split of {dataset.source}") for name, part in splits.items()
+        }
     validation = splits["validation"].spread(config.train.validation_images)
 
-    model = ImageModel(config.model, dataset.image_shape, nnx.Rngs(config.train.seed))
+    model = ImageModel(config.model, dataset.image_shape, nnx.Rngs(config.train.seed), len(classes))
     facts: dict[str, dict[str, object]] = {
         "data": {
             "fingerprint": dataset.fingerprint,
             "image_shape": list(dataset.image_shape),
-            "classes": list(dataset.classes),
+            "classes": list(classes),
             "images": {name: len(images) for name, images in splits.items()},
         }
     }
@@ -54,18 +63,33 @@ def train(config: Config, out: str | Path, init_from: str | Path | None = None) 
             np.save(partial, splits["train"].hashes)
         say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
         Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim").fit(folder)
-
-        run, png = load(out), png_bits_per_dim(validation[:]["images"])
-        curve, samples = folder.path / "curve.png", folder.path / "samples.png"
-        figure = Figure(figsize=(6.4, 4), dpi=130, layout="constrained")
-        plot_curves(read_metrics(folder.path), figure.subplots())
-        figure.savefig(curve)
-        print(f"Model:   {score(run, dataset, 'validation', validation)}")
-        print(f"PNG:     {png:.4f} bits/dim on the same images")
-        print(f"Curve:   {curve}", flush=True)
-        contact_sheet(run.sample(16)).save(samples)
-        print(f"Samples: {samples}")
+        run = load(out)
+        report(run, dataset, validation)
     return run
+
+
+def report(run: Run, dataset: Dataset, validation: Split) -> None:
+    curve, samples = run.folder.path / "curve.png", run.folder.path / "samples.png"
+    figure = Figure(figsize=(6.4, 4), dpi=130, layout="constrained")
+    plot_curves(read_metrics(run.folder.path), figure.subplots())
+    figure.savefig(curve)
+    print(f"Model:   {score(run, dataset, 'validation', validation)}")
+    print(f"PNG:     {png_bits_per_dim(validation[:]['images']):.4f} bits/dim on the same images")
+    print(f"Curve:   {curve}", flush=True)
+    first_samples(run, validation).save(samples)
+    print(f"Samples: {samples}")
+
+
+def first_samples(run: Run, validation: Split) -> Image.Image:
+    if run.config.model.conditioning == "small_image":
+        truths, factor = validation.spread(4)[:]["images"], run.config.model.upscale_factor
+        sources = shrink(truths, factor)
+        return contact_sheet(
+            run.upscale(sources.repeat(4, 0)), [""] * len(truths), beside_bicubic(sources, factor, truths)
+        )
+    if names := run.classes[:10]:
+        return contact_sheet(run.sample(4 * len(names), labels=np.repeat(names, 4)), names)
+    return contact_sheet(run.sample(16))
 
 
 def take_weights(model: ImageModel, parent: Run) -> None:
@@ -80,5 +104,5 @@ def take_weights(model: ImageModel, parent: Run) -> None:
 
 def describe(model: ImageModel) -> str:
     parameters, dtype = sum(x.size for x in jax.tree.leaves(split(model)[1])), model.transformer.dtype
-    kernel = "cuDNN" if uses_cudnn(dtype) else "blocked"
+    kernel = "cuDNN" if uses_cudnn(dtype, model.config.relative_distance > 0) else "blocked"
     return f"{parameters:,} parameters on {devices.describe()}, in {dtype} with {kernel} attention"

@@ -1,57 +1,87 @@
 """Images as files: a contact sheet, an array, or a folder of PNGs."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 
 from image_transformer.errors import require
 from image_transformer.files import replacing
 
 GAP = 4
+HEADING = 24
 CELL = 128  # small images are enlarged to about this many pixels,
 SHEET = 2048  # as long as the sheet's longer side stays under this
+
+
+class Comparison(NamedTuple):
+    """Columns to show before and after the samples, by heading. Each has one image for every row."""
+
+    before: dict[str, np.ndarray]
+    after: dict[str, np.ndarray]
 
 
 def to_picture(image: np.ndarray) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
 
 
-def contact_sheet(images: np.ndarray, labels: Sequence[str] = ()) -> Image.Image:
+def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Comparison | None = None) -> Image.Image:
     """A grid, enlarged by a whole factor without smoothing. With labels, each has an equal row of images."""
     count, height, width = images.shape[:3]
     columns = count // len(labels) if labels else min(count, max(8, math.isqrt(count - 1) + 1))
-    rows = -(-count // columns)
+    headings = []
+    if beside:
+        before, after = ([column[:, None] for column in side.values()] for side in beside)
+        grid = np.concatenate([*before, images.reshape(-1, columns, *images.shape[1:]), *after], 1)
+        headings = [*beside.before, *["sample"] * columns, *beside.after]
+        images, columns = grid.reshape(-1, *images.shape[1:]), len(headings)
+    rows = -(-len(images) // columns)
     scale = max(1, min(CELL // max(height, width), SHEET // max(rows * height, columns * width)))
     down, across = scale * height + GAP, scale * width + GAP
 
-    font = ImageFont.load_default(16)
-    margin = GAP + max((int(font.getlength(label)) + 3 * GAP for label in labels), default=0)
-    sheet = Image.new("RGB", (margin + columns * across, GAP + rows * down), "white")
+    font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 15)  # Pillow's own lacks accents
+    left = GAP + max((int(font.getlength(label)) + 3 * GAP for label in labels if label), default=0)
+    top = HEADING if headings else GAP
+    sheet = Image.new("RGB", (left + columns * across, top + rows * down), "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
-        sheet.paste(to_picture(image.repeat(scale, 0).repeat(scale, 1)), (margin + column * across, GAP + row * down))
+        sheet.paste(to_picture(image.repeat(scale, 0).repeat(scale, 1)), (left + column * across, top + row * down))
+    pen = ImageDraw.Draw(sheet)
     for row, label in enumerate(labels):
-        ImageDraw.Draw(sheet).text((2 * GAP, (row + 0.5) * down), label, "black", font, anchor="lm")
+        pen.text((2 * GAP, top + (row + 0.5) * down), label, "black", font, anchor="lm")
+    for column, heading in enumerate(headings):
+        fitting = font.font_variant(size=min(15, max(across // 4, 1)))
+        pen.text((left + (column + 0.5) * across, HEADING / 2), heading, "black", fitting, anchor="mm")
     return sheet
 
 
-def save_images(path: Path, images: Iterable[np.ndarray], shape: tuple[int, ...], labels: Sequence[str] = ()) -> None:
-    """Write images as they come, in the form that the path's ending asks for. `shape` is that of them all."""
+def save_images(
+    path: Path,
+    images: Iterable[np.ndarray],
+    shape: tuple[int, ...],  # of them all
+    labels: Sequence[str] = (),
+    beside: Comparison | None = None,  # shown on a sheet only
+) -> None:
+    """Write images as they come, in the form that the path's ending asks for."""
     suffix = path.suffix.lower()
     is_file = suffix in (".png", ".npy")
     require(not (path.is_dir() if is_file else path.is_file()), f"{path} is in the way. Choose another --out.")
     (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
     if suffix == ".png":
         with replacing(path) as partial:
-            contact_sheet(np.fromiter(images, (np.uint8, shape[1:])), labels).save(partial, "png")
+            contact_sheet(np.fromiter(images, (np.uint8, shape[1:])), labels, beside).save(partial, "png")
     elif suffix == ".npy":
         with replacing(path) as partial, partial.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
             file.writelines(image.tobytes() for image in images)
     else:
-        prefixes = [label.replace(" ", "-") for label in labels] or ["sample"]
+        # The number comes first, so that the files sort in the order of the array.
+        endings = [re.sub(r"[^\w.]+", "-", f" {label}")[:80].rstrip("-") for label in labels] or [""]
+        digits = max(5, len(str(shape[0])))
         for index, image in enumerate(images):
-            to_picture(image).save(path / f"{prefixes[index * len(prefixes) // shape[0]]}-{index:05}.png")
+            to_picture(image).save(path / f"sample-{index:0{digits}}{endings[index * len(endings) // shape[0]]}.png")

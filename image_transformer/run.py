@@ -1,53 +1,68 @@
 """A trained model as users hold it: NumPy arrays in and out, in any number."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 from flax import nnx
 
-from image_transformer import devices
-from image_transformer.config import Config
+from image_transformer import batch_sizes, devices
+from image_transformer.conditions import ANY, Labels, checked_images, label_numbers
+from image_transformer.config import Config, ImageShape
 from image_transformer.config_file import read_config
 from image_transformer.errors import UserError, require
-from image_transformer.layers.sampling import Sampling, sample
+from image_transformer.layers.sampling import Sampling
+from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
 from image_transformer.training import checkpoints
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.step import Weights, scored_item, split
+
+Arrays = dict[str, np.ndarray]  # a model's batch, of any length
 
 
 def load(path: str | Path) -> "Run":
     """The run in a folder, at its latest checkpoint. Nothing in the folder is executed."""
     devices.use_cores()
     folder = RunFolder(path)
-    image_shape = tuple(folder.record["data"]["image_shape"])
+    data = folder.record["data"]
     step = checkpoints.latest_step(folder.checkpoints)
     if step is None:
         raise UserError(f"{path} has no checkpoint yet. Let it train for longer.")
     config = read_config(folder.config_file)
-    graph, shapes = split(nnx.eval_shape(lambda: ImageModel(config.model, image_shape, nnx.Rngs(0))))
+    graph, shapes = outline(config, tuple(data["image_shape"]), data["classes"])
     weights = checkpoints.restore(folder.checkpoints, step, scored_item(config.optimizer), shapes)
-    return Run(nnx.merge(graph, weights), config, folder, step)
+    return Run(nnx.merge(graph, weights), config, folder, step, data["classes"])
+
+
+def outline(config: Config, shape: ImageShape, classes: Sequence[str]) -> tuple[nnx.GraphDef, Weights]:
+    """The model without its weights, and their shapes."""
+    return split(nnx.eval_shape(lambda: ImageModel(config.model, shape, nnx.Rngs(0), len(classes))))
 
 
 class Run:
-    """Images are uint8 arrays, [N, H, W, C]."""
+    """Images are uint8 arrays, [N, H, W, C].
 
-    def __init__(self, model: ImageModel, config: Config, folder: RunFolder, step: int) -> None:
+    A class-conditional run takes `labels`: one name or number for all the images, or one for each. A
+    super-resolution run takes `sources`, the small images; where there are whole images it can shrink those.
+    """
+
+    def __init__(
+        self, model: ImageModel, config: Config, folder: RunFolder, step: int, classes: Sequence[str] = ()
+    ) -> None:
         self.model, self.config, self.folder, self.step = model, config, folder, step
         self.image_shape = model.order.image_shape
+        self.classes = tuple(classes) if config.model.conditioning == "class" else ()
+        self.label_names = self.classes + (ANY,) * (config.model.label_dropout > 0)
         graph, self._weights = split(model)
 
-        def draw(weights: Weights, numbers: jax.Array, seed: jax.Array, sampling: Sampling) -> jax.Array:
-            tokens = sample(nnx.merge(graph, weights), seed, numbers, sampling)
-            return model.order.to_images(tokens).astype(np.uint8)
+        def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+            return jax.jit(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))
 
-        self._draw = jax.jit(draw)
-        self._bits = jax.jit(lambda weights, images: nnx.merge(graph, weights).bits(images))
-        self._log_probs = jax.jit(lambda weights, images: nnx.merge(graph, weights).log_probs(images))
+        self._bits, self._log_probs = compiled(ImageModel.bits), compiled(ImageModel.log_probs)
+        self._draw = compiled(draw_images)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder.path)!r}, step={self.step}, image_shape={self.image_shape})"
@@ -57,21 +72,18 @@ class Run:
         """int [H, W, C]: a value's distribution depends only on lower-numbered values."""
         return self.model.order.ranks()
 
-    def bits(self, images: np.ndarray, batch_size: int | None = None) -> np.ndarray:
+    def bits(self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None) -> np.ndarray:
         """float32 [N, H, W, C]: the bits spent on each value."""
-        images = self._checked(images)
-        return joined(self.bits_in_batches(images.__getitem__, len(images), batch_size), images.shape, np.float32)
+        arrays = self._inputs(images, labels, sources)
+        return joined(self.bits_in_batches(picker(arrays), len(images)), arrays["images"].shape, np.float32)
 
-    def log_probs(self, images: np.ndarray) -> np.ndarray:
+    def log_probs(
+        self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None
+    ) -> np.ndarray:
         """float32 [N, H, W, C, 256]: each value's whole distribution, in natural logarithms."""
-        images = self._checked(images)
-        largest = batch_that_fits(self._scoring_bytes() + math.prod(self.image_shape) * self._distribution_bytes())
-        batches = devices.in_batches(
-            lambda indices: self._log_probs(self._weights, devices.shard(images[indices])),
-            len(images),
-            largest,
-        )
-        return joined(batches, (*images.shape, 256), np.float32)
+        arrays = self._inputs(images, labels, sources)
+        batches = self._map(self._log_probs, picker(arrays), len(images), batch_sizes.for_log_probs(self.model))
+        return joined(batches, (*arrays["images"].shape, 256), np.float32)
 
     def sample(
         self,
@@ -80,56 +92,120 @@ class Run:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
+        labels: Labels | None = None,
+        sources: np.ndarray | None = None,
+        guidance: float = 1.0,
     ) -> np.ndarray:
         """uint8 [count, H, W, C]. Temperature 1 draws from the model's own distribution, and 0 is greedy."""
-        batches = self.sample_in_batches(count, Sampling(float(temperature), top_k, top_p), seed)
-        return joined(batches, (count, *self.image_shape), np.uint8)
+        require(count >= 0, f"The number of samples cannot be {count}.")
+        return self.complete(self.blank(count), 0, temperature, top_k, top_p, seed, labels, sources, guidance)
+
+    def upscale(
+        self,
+        sources: np.ndarray,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """uint8 [N, H, W, C]: one enlargement of each small image."""
+        return self.sample(len(sources), temperature, top_k, top_p, seed, sources=sources)
+
+    def complete(
+        self,
+        images: np.ndarray,
+        keep_rows: int,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        labels: Labels | None = None,
+        sources: np.ndarray | None = None,
+        guidance: float = 1.0,
+    ) -> np.ndarray:
+        """uint8 [N, H, W, C]: each image with all but its top rows drawn anew. Repeat an image to get several."""
+        sampling = Sampling(float(temperature), top_k, top_p)
+        batches = self.draw_in_batches(images, keep_rows, sampling, seed, labels, sources, guidance)
+        return joined(batches, np.shape(images), np.uint8)
+
+    def resized(self, height: int, width: int) -> "Run":
+        """The same weights as a model of pictures of another size."""
+        require(
+            self.config.model.positions == "none",
+            f"This run has {self.config.model.positions} positions, which tie it to one size. To draw at others, "
+            'train with model.positions = "none" and rotary or relative positions.',
+        )
+        require(min(height, width) >= 1, f"A picture cannot be {width} x {height}.")
+        graph, _ = outline(self.config, (height, width, self.image_shape[2]), self.classes)
+        return Run(nnx.merge(graph, self._weights), self.config, self.folder, self.step, self.classes)
+
+    # The same, a batch at a time, for more images than memory holds.
+
+    def blank(self, count: int) -> np.ndarray:
+        """Images to draw over, which take no memory."""
+        return np.broadcast_to(np.uint8(0), (count, *self.image_shape))
 
     def bits_in_batches(
-        self, fetch: Callable[[np.ndarray], np.ndarray], count: int, batch_size: int | None = None
+        self, fetch: Callable[[np.ndarray], Arrays], count: int, batch_size: int | None = None
     ) -> Iterator[np.ndarray]:
-        """`bits` of more images than memory holds. `fetch` gives the images at some indices."""
         require(batch_size is None or batch_size >= 1, f"The batch size must be at least 1, not {batch_size}.")
-        largest = batch_size or batch_that_fits(self._scoring_bytes())
-        return devices.in_batches(
-            lambda indices: self._bits(self._weights, devices.shard(fetch(indices))), count, largest
-        )
+        return self._map(self._bits, fetch, count, batch_size or batch_sizes.for_bits(self.model))
 
-    def sample_in_batches(self, count: int, sampling: Sampling, seed: int) -> Iterator[np.ndarray]:
-        """`sample` of more images than memory holds."""
+    def draw_in_batches(
+        self,
+        images: np.ndarray,
+        keep_rows: int,
+        sampling: Sampling,
+        seed: int,
+        labels: Labels | None = None,
+        sources: np.ndarray | None = None,
+        guidance: float = 1.0,
+    ) -> Iterator[np.ndarray]:
         sampling.check()
-        require(count >= 0, f"The number of samples cannot be {count}.")
+        height, count = self.image_shape[0], len(images)
+        require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
         require(0 <= seed < 2**32, f"The seed must be from 0 to 2^32 - 1, not {seed}.")
-        cache = jax.tree.leaves(jax.eval_shape(lambda: self.model.empty_cache(1)))
-        image_bytes = 2 * sum(ring.size * ring.dtype.itemsize for ring in cache)
-        image_bytes += self.model.passes.shape[1] * self._distribution_bytes()
-        return devices.in_batches(
-            lambda numbers: self._draw(self._weights, devices.shard(numbers), np.uint32(seed), sampling),
-            count,
-            batch_that_fits(image_bytes),
-        )
-
-    def _checked(self, images: np.ndarray) -> np.ndarray:
-        images = np.asarray(images)
+        require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
+        require(guidance == 1 or self.config.model.label_dropout, "Guidance needs a run with model.label_dropout.")
         require(
-            images.dtype == np.uint8 and images.shape[1:] == self.image_shape,
-            f"This run takes uint8 images of shape [N, {str(self.image_shape)[1:-1]}], "
-            f"not {images.dtype} of shape {list(images.shape)}.",
+            keep_rows or sources is not None or self.config.model.conditioning != "small_image",
+            "This run draws only from a small image. Use upscale.",
         )
-        return images
+        if labels is None and self.classes and not self.config.model.label_dropout:
+            labels = np.arange(count) % len(self.classes)
+        arrays = self._inputs(images, labels, sources) | {"numbers": np.arange(count)}
+        settings = (keep_rows, np.uint32(seed), sampling, None if guidance == 1 else float(guidance))
+        return self._map(self._draw, picker(arrays), count, batch_sizes.for_drawing(self.model), *settings)
 
-    def _scoring_bytes(self) -> int:
-        """Roughly what is alive at once for one image: a layer's activations and attention scores."""
-        config, reach = self.config.model, max(pattern.lookback for pattern in self.model.layout.patterns)
-        return 4 * len(self.model.order) * (8 * config.width + 2 * config.feed_forward + 3 * config.heads * reach)
+    def _map(
+        self,
+        function: Callable[..., jax.Array],
+        fetch: Callable[[np.ndarray], Arrays],
+        count: int,
+        largest: int,
+        *rest: object,
+    ) -> Iterator[np.ndarray]:
+        return devices.in_batches(
+            lambda which: function(self._weights, devices.shard(fetch(which)), *rest), count, largest
+        )
 
-    def _distribution_bytes(self) -> int:
-        return 4 * 256 * 3 * (1 if self.config.model.distribution == "categorical" else self.config.model.components)
+    def _inputs(self, images: np.ndarray, labels: Labels | None, sources: np.ndarray | None) -> Arrays:
+        config, arrays = self.config.model, {"images": checked_images(images, self.image_shape)}
+        if self.classes:
+            require(labels is not None or config.label_dropout, "This run is class-conditional, so it needs labels.")
+            given = len(self.classes) if labels is None else labels
+            arrays["labels"] = label_numbers(given, self.label_names, len(images))
+        else:
+            require(labels is None, "This run is not class-conditional, so it takes no labels.")
+        if sources is not None:
+            require(config.conditioning == "small_image", "This run is not a super-resolution model.")
+            arrays["sources"] = checked_images(sources, self.model.source_shape, "small images")
+            require(len(sources) == len(images), f"There are {len(sources):,} small images for {len(images):,} images.")
+        return arrays
 
 
-def batch_that_fits(image_bytes: int) -> int:
-    """A power of two for each device, at least one."""
-    return jax.local_device_count() << max((devices.spare_bytes() // image_bytes).bit_length() - 1, 0)
+def picker(arrays: Arrays) -> Callable[[np.ndarray], Arrays]:
+    return lambda indices: {name: array[indices] for name, array in arrays.items()}
 
 
 def joined(batches: Iterator[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray:

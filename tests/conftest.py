@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Set before JAX starts, and inherited by the commands that tests launch. Tiny models spend their time compiling.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -10,6 +11,11 @@ import pytest
 from tiny import TINY, write_splits
 
 import image_transformer as it
+
+
+def pytest_addoption(parser):
+    default = Path(__file__).parent / "reference"
+    parser.addoption("--reference-dir", type=Path, default=default, help="recordings for test_reference.py")
 
 
 def pytest_runtest_setup(item):

@@ -7,24 +7,37 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from image_transformer.layers.attention import blocked_attention, fused_attention
-from image_transformer.layers.patterns import Blocks1D, Window
+from image_transformer.config import ModelConfig
+from image_transformer.layers.attention import attend, blocked_attention, fused_attention
+from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
+from image_transformer.layers.positions import with_relative_terms
+from image_transformer.model.order import Order
 
-CASES = [
-    (Window(1), 5),
-    (Window(20), 75),
-    (Window(75), 75),
-    (Blocks1D(8), 64),
-    (Blocks1D(8), 37),
-    (Blocks1D(8), 5),
-]
+
+def blocks_2d(height, width, block, flange):
+    config = ModelConfig(order="blocks", attention="blocks_2d", block_height=block[0], block_width=block[1])
+    return Blocks2D(Order(config, (height, width, 1)).coordinates, block, flange), height * width
+
+
+CASES = {
+    "window of one": (Window(1), 5),
+    "window": (Window(20), 75),
+    "full": (Window(75), 75),
+    "1D": (Blocks1D(8), 64),
+    "1D ragged": (Blocks1D(7), 37),
+    "1D short": (Blocks1D(8), 5),
+    "2D": blocks_2d(8, 12, (2, 4), (3, 2)),
+    "2D ragged": blocks_2d(7, 11, (3, 3), (1, 4)),
+    "unmasked": (None, 12),
+}
+PAPER_SIZES = {"1D paper": (Blocks1D(256), 3072), "2D paper": blocks_2d(32, 96, (8, 32), (8, 16))}
 
 
 def dense_attention(queries, keys, values, pattern):
     _, length, heads, depth = queries.shape
     keys, values = (jnp.repeat(x, heads // x.shape[2], 2) for x in (keys, values))
     scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys) / np.sqrt(depth)
-    visible = pattern.visible(np.arange(length)[:, None], np.arange(length))
+    visible = pattern.visible(np.arange(length)[:, None], np.arange(length)) if pattern else True
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), values)
 
 
@@ -45,7 +58,7 @@ def assert_equals_dense(kernel, pattern, length, dtype, tolerance):
         np.testing.assert_allclose(fast, dense, atol=tolerance)
 
 
-@pytest.mark.parametrize(("pattern", "length"), CASES, ids=str)
+@pytest.mark.parametrize(("pattern", "length"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize(
     "kernel", [blocked_attention, partial(fused_attention, implementation="xla")], ids=["blocked", "fused"]
 )
@@ -54,7 +67,7 @@ def test_fast_attention_equals_dense(kernel, pattern, length):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("pattern", "length"), [*CASES, (Blocks1D(256), 3072), (Window(104), 1024)], ids=str)
+@pytest.mark.parametrize(("pattern", "length"), (CASES | PAPER_SIZES).values(), ids=CASES | PAPER_SIZES)
 def test_cudnn_attention_equals_dense(pattern, length):
     assert_equals_dense(fused_attention, pattern, length, jnp.bfloat16, 0.1)
 
@@ -69,9 +82,19 @@ def test_the_patterns_are_the_documented_ones():
     assert picture(Window(3)) == ["#.....", "##....", "###...", ".###..", "..###.", "...###"]
 
 
-@pytest.mark.parametrize("pattern", [Window(20), Blocks1D(16)], ids=str)
-def test_local_attention_does_work_linear_in_the_length(pattern):
+def test_relative_terms_equal_a_look_up_by_offset():
+    rng, coordinates = np.random.default_rng(0), np.indices((3, 6)).reshape(2, -1).T
+    (queries, keys, values), tables = rng.normal(size=(3, 1, 18, 1, 4)), rng.normal(size=(2, 5, 4))
+    row, column = np.moveaxis((coordinates - coordinates[:, None]).clip(-2, 2) + 2, -1, 0)
+    scores = np.einsum("qd,qkd->qk", queries[0, :, 0], keys[0, :, 0] + tables[0, row] + tables[1, column]) / 2
+    attended = attend(*with_relative_terms(queries, keys, tables, coordinates, (3, 6)), values, None)
+    np.testing.assert_allclose(attended[0, :, 0], jax.nn.softmax(scores) @ values[0, :, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["window", "1D", "2D"])
+def test_local_attention_does_work_linear_in_the_length(kind):
     def operations(length):
+        pattern = {"window": Window(20), "1D": Blocks1D(16), "2D": blocks_2d(8, length // 8, (4, 4), (4, 4))[0]}[kind]
         x = jax.ShapeDtypeStruct((1, length, 2, 8), jnp.float32)
         return jax.jit(partial(blocked_attention, pattern=pattern)).lower(x, x, x).compile().cost_analysis()
 

@@ -5,15 +5,10 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from tiny import ROOT, TINY, launch, noise, set_flags
+from tiny import ROOT, TINY, call, launch, noise, set_flags
 
 import image_transformer as it
-from image_transformer.cli import main
 from image_transformer.pictures import GAP, contact_sheet
-
-
-def call(*arguments):
-    main([str(argument) for argument in arguments])
 
 
 @pytest.mark.parametrize(("batch_size", "limit"), [(None, None), (1, None), (5, None), (64, None), (4, 7)])
@@ -60,6 +55,10 @@ def test_a_sheet_enlarges_without_smoothing(channels):
         ("evaluate RUN --limit 0", "at least 1"),
         ("evaluate RUN --batch-size 0", "at least 1"),
         ("evaluate RUN --split all", "has splits"),
+        ("sample RUN --out a.png --label cat", "not class-conditional"),
+        ("sample RUN --out a.png --guidance 2", "label_dropout"),
+        ("upscale RUN a.png --out b.png", "not a super-resolution model"),
+        ("complete RUN a.png --keep-rows 1 --out a.png", "would overwrite"),
         ("sample RUN --out a.png -n 0", "at least 1"),
         ("sample RUN --out a.png --temperature 1 -1", "temperature"),
     ],
@@ -83,7 +82,7 @@ def test_a_misspelt_setting_is_refused_before_jax_loads():
 
 def test_python_calls_refuse_other_arrays(run):
     for images in (noise(2) / 255, noise(2)[0], noise(2, (4, 4, 3))):
-        with pytest.raises(it.UserError, match=r"uint8 images of shape \[N, 5, 7, 3\]"):
+        with pytest.raises(it.UserError, match=r"uint8 images of shape \[N, 4, 6, 3\]"):
             run.bits(images)
 
 

@@ -33,11 +33,8 @@ def test_three_different_images_are_enough():
         carved(noise(2).repeat(5, 0))
 
 
-def test_no_pixel_of_the_photos_is_in_two_splits(monkeypatch):
-    numbered = np.arange(96 * 451).reshape(96, 451, 1).repeat(3, 2)
-    for name in ("astronaut", "chelsea", "coffee", "immunohistochemistry"):
-        monkeypatch.setattr(photos.skimage.data, name, lambda: numbered)
-    pixels = [np.unique(images) for images in photos.cut_photos().values()]
+def test_no_pixel_of_the_photos_is_in_two_splits():
+    pixels = [np.unique(images) for images in photos.cut_photo(np.arange(96 * 451).reshape(96, 451, 1).repeat(3, 2))]
     assert len(np.unique(np.concatenate(pixels))) == sum(map(len, pixels))
 
 

@@ -1,18 +1,23 @@
 """Every experiment file works: tiny for real, and at full size as far as compiling for CUDA without a GPU goes."""
 
+from collections import Counter
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ROOT, TINY
+from PIL import Image
+from tiny import ROOT, TINY, noise
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.layers.attention import self_attention
+from image_transformer.layers.attention import whole_attention
 from image_transformer.layers.patterns import Window
-from image_transformer.layers.sampling import Sampling, sample
-from image_transformer.model.image_model import ImageModel
-from image_transformer.training.step import initial_state, make_step, split
+from image_transformer.layers.sampling import Sampling
+from image_transformer.model.drawing import draw_images
+from image_transformer.run import outline
+from image_transformer.training.metrics import read_metrics
+from image_transformer.training.step import initial_state, make_step
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
 
@@ -25,38 +30,47 @@ def as_if_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_trains_and_samples_at_a_tiny_size(path, data, tmp_path):
-    run = it.train(it.read_config(path, TINY | {"data.source": str(data), "train.steps": 2}), tmp_path)
-    assert np.isfinite(run.bits(run.sample(16))).all()
+    settings = {"data.source": str(data), "data.size": None, "data.test_split": None, "train.steps": 1}
+    settings["model.encoder_layers"] = min(it.read_config(path).model.encoder_layers, 1)
+    run = it.train(it.read_config(path, TINY | settings), tmp_path)
+    assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
+    assert np.asarray(Image.open(run.folder.path / "samples.png")).std() > 0
 
 
-@pytest.mark.parametrize(("name", "millions", "calls"), [("cifar10_paper", 38.3, 24), ("cifar10_fast", 7.1, 12)])
-def test_it_lowers_for_cuda_with_cudnn_and_bfloat16(as_if_on_a_gpu, name, millions, calls):
-    config = it.read_config(ROOT / f"experiments/{name}.toml")
-    graph, weights = split(nnx.eval_shape(lambda: ImageModel(config.model, (32, 32, 3), nnx.Rngs(0))))
-    assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
-
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
+    config = it.read_config(path)
+    graph, weights = outline(config, (32, 32, 3), "0123456789")
     state = jax.eval_shape(lambda weights: initial_state(weights, config.optimizer), weights)
-    batch = {"images": jax.ShapeDtypeStruct((32, 32, 32, 3), np.uint8, sharding=devices.sharding("batch"))}
+    batch = devices.shard({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
     step = make_step(graph, config.train, config.optimizer).trace(state, batch, 0, 1)
-    program = str(step.jaxpr)
-    assert program.count("= dot_product_attention_fwd_wrapper[") == calls
-    assert program.count("= dot_product_attention_bwd_wrapper[") == calls
+    draw = jax.jit(lambda w: draw_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(weights)
 
-    draw = jax.jit(lambda weights: sample(nnx.merge(graph, weights), 0, np.arange(4), Sampling(0.9, 5, 0.9)))
-    for traced in (step, draw.trace(weights)):
+    model, primitives = config.model, Counter(equation.primitive.name for equation in step.jaxpr.eqns)
+    per_layer = (2 if model.attention == "blocks_1d" else 1) + (model.encoder_layers > 0)
+    for direction in ("fwd", "bwd"):
+        calls = primitives[f"dot_product_attention_{direction}_wrapper"]
+        assert calls == model.layers * per_layer + model.encoder_layers
+    for traced in (step, draw):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
         assert any("dot_general" in line and "bf16" in line for line in lines)
         assert not any("stablehlo.exponential" in line and "bf16" in line for line in lines)
 
 
+@pytest.mark.parametrize(("name", "millions"), [("cifar10_paper", 38.3), ("cifar10_fast", 7.1)])
+def test_the_headline_models_have_their_sizes(name, millions):
+    _, weights = outline(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
+    assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
+
+
 def test_a_gpu_never_falls_back_to_a_slow_kernel(as_if_on_a_gpu):
     x = jax.numpy.zeros((1, 16, 1, 12), jax.numpy.bfloat16)
     with pytest.raises(it.UserError, match="multiple of 8"):
-        self_attention(x, x, x, Window(4))
+        whole_attention(x, x, x, Window(4))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["cifar10_paper", "cifar10_fast"])
+@pytest.mark.parametrize("name", ["cifar10_paper", "cifar10_fast", "cifar10_paper_upscale_2d"])
 def test_it_trains_and_samples_on_a_gpu(name, tmp_path):
     settings = {
         "data.source": "photos",

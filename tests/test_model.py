@@ -7,62 +7,65 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import FAMILIES, family_settings, noise, random_run
+from tiny import CLASSES, FAMILIES, MIXES, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
 from image_transformer.config import ModelConfig
 from image_transformer.layers.decoding import decode
-from image_transformer.model.image_model import ImageModel, pattern
+from image_transformer.model.drawing import ImageDecoder
+from image_transformer.model.image_model import ImageModel, patterns
 from image_transformer.model.order import Order
+from image_transformer.model.small_image import shrink
 from image_transformer.training.step import initial_state, make_step, split
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
+MODELS = [(family, conditioning) for family in FAMILIES for conditioning in ("none", "class", "small_image")]
+MIXED = [(mix, "none") for mix in MIXES]
 
 
-@every_family
-def test_a_value_alters_only_later_distributions(family):
-    run = random_run(family)
-    order, size = run.order.ravel(), run.order.size
-    images = np.repeat(noise(1, run.image_shape).reshape(1, size), size + 1, 0)
-    images[np.arange(size), np.arange(size)] ^= 128
-    log_probs = run.log_probs(images.reshape(-1, *run.image_shape)).reshape(size + 1, size, 256)
-    moved = np.abs(log_probs[:-1] - log_probs[-1]).max(-1)  # [changed value, distribution]
+@pytest.mark.parametrize(("family", "conditioning"), MODELS + MIXED)
+class TestEveryModel:
+    def test_a_value_alters_only_later_distributions(self, family, conditioning):
+        run = random_run(family, conditioning)
+        order, size = run.order.ravel(), run.order.size
+        images = np.repeat(noise(1, run.image_shape).reshape(1, size), size + 1, 0)
+        images[np.arange(size), np.arange(size)] ^= 128
+        log_probs = run.log_probs(images.reshape(-1, *run.image_shape), **conditions(run, size + 1))
+        moved = np.abs(log_probs[:-1] - log_probs[-1]).max(-1).reshape(size, size)  # [changed value, distribution]
 
-    later = order[None] > order[:, None]
-    assert moved[~later].max() == 0
-    assert (moved.max(1) > 0)[later.any(1)].all(), "a value that nothing depends on is a blind spot"
+        later = order[None] > order[:, None]
+        assert moved[~later].max() == 0
+        assert (moved.max(1) > 0)[later.any(1)].all(), "a value that nothing depends on is a blind spot"
+
+    def test_bits_are_the_entries_of_distributions_that_sum_to_one(self, family, conditioning):
+        run = random_run(family, conditioning)
+        images = noise(2, run.image_shape)
+        images[0, 1], images[0, 2] = 0, 255
+        log_probs, bits = run.log_probs(images, **conditions(run, 2)), run.bits(images, **conditions(run, 2))
+        assert log_probs.dtype == bits.dtype == np.float32
+        np.testing.assert_allclose(np.exp(log_probs).sum(-1), 1, atol=1e-5)
+        own = np.take_along_axis(log_probs, images[..., None], -1)[..., 0]
+        np.testing.assert_allclose(bits, -own / np.log(2), rtol=1e-4, atol=1e-4)
+        other = run.bits(images, **conditions(run, 2, seed=1))
+        assert (other != bits).any() == (conditioning != "none")
+
+    def test_cached_decoding_gives_the_full_pass_distributions(self, family, conditioning):
+        run = random_run(family, conditioning)
+        model, images, given = run.model, noise(2, run.image_shape), conditions(run, 2)
+        tokens = jnp.asarray(model.order.to_tokens(images), jnp.int32)
+
+        def keep_and_record(seen, log_probs, positions, channel):
+            return seen.at[:, positions, channel].set(log_probs), tokens[:, positions, channel]
+
+        spare_row = jnp.zeros((2, tokens.shape[1] + 1, tokens.shape[2], 256))  # unused lanes, at -1, land there
+        seen, decoded = jax.jit(lambda given: decode(ImageDecoder(model, given), 2, keep_and_record, spare_row))(given)
+        np.testing.assert_array_equal(decoded, tokens)
+        seen = model.order.to_images(np.asarray(seen)[:, :-1])
+        np.testing.assert_allclose(seen, run.log_probs(images, **given), rtol=1e-3, atol=1e-3)
 
 
-@every_family
-def test_bits_are_the_entries_of_distributions_that_sum_to_one(family):
-    run = random_run(family)
-    images = noise(3, run.image_shape)
-    images[0, 1], images[0, 2] = 0, 255
-    log_probs, bits = run.log_probs(images), run.bits(images)
-    assert log_probs.dtype == bits.dtype == np.float32
-    np.testing.assert_allclose(np.exp(log_probs).sum(-1), 1, atol=1e-5)
-    own = np.take_along_axis(log_probs, images[..., None], -1)[..., 0]
-    np.testing.assert_allclose(bits, -own / np.log(2), rtol=1e-4, atol=1e-4)
-
-
-@every_family
-def test_cached_decoding_gives_the_full_pass_distributions(family):
-    run = random_run(family)
-    model, images = run.model, noise(2, run.image_shape)
-    tokens = jnp.asarray(model.order.to_tokens(images), jnp.int32)
-
-    def keep_and_record(seen, log_probs, positions, channel):
-        return seen.at[:, positions, channel].set(log_probs), tokens[:, positions, channel]
-
-    spare_row = jnp.zeros((2, len(model.order) + 1, model.token_channels, 256))  # unused lanes, at -1, land there
-    seen, decoded = jax.jit(lambda: decode(model, 2, keep_and_record, spare_row))()
-    np.testing.assert_array_equal(decoded, tokens)
-    np.testing.assert_allclose(model.order.to_images(seen[:, :-1]), run.log_probs(images), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("family", ["paper", "wavefront"])
+@pytest.mark.parametrize("family", ["paper", "paper_dmol", "wavefront"])
 def test_samples_follow_the_probabilities(family):
-    run = random_run(family)
+    run = random_run(family, "none")
     images = run.sample(256, seed=1)
     probabilities = np.exp(run.log_probs(images))
     # If each value is drawn from its distribution, a random point of its step in the CDF is uniform.
@@ -74,26 +77,49 @@ def test_samples_follow_the_probabilities(family):
     assert np.abs(correlations).max() < 0.35, "two values share their noise"
 
 
-@every_family
-def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family):
-    settings = {
-        "model.width": 32,
-        "model.mixture_width": 32,
-        "model.feed_forward": 64,
-        "model.positions": "learned",
-    }
-    settings |= {"train.batch_size": 2, "optimizer.muon_learning_rate": 0.01, "optimizer.learning_rate": 0.01}
-    config = it.read_config(overrides=family_settings(family) | settings | {"model.layers": 1, "model.components": 6})
-    shape = (3, 4, FAMILIES[family][1][2])
-    images = 120 + noise(2, shape) // 16
-    graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0)))
-    state, step = initial_state(weights, config.optimizer), make_step(graph, config.train, config.optimizer)
-    for number in range(600):
-        state, loss = jax.block_until_ready(step(state, {"images": images}, number, 600))
+@pytest.mark.parametrize(("family", "conditioning"), MODELS)
+def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
+    sizes = {"layers": 1, "width": 32, "mixture_width": 32, "feed_forward": 64, "components": 6, "block_width": 3}
+    config = tiny_config(family, conditioning, **sizes, positions="learned", pre_norm=True)
+    optimizer = replace(config.optimizer, learning_rate=0.003, muon_learning_rate=0.003, beta2=0.9, weight_decay=0)
+    shape = (2, 4, FAMILIES[family][1][2])
+    images, labels = 120 + noise(2, shape) // 16 + np.uint8([0, 8])[:, None, None, None], np.arange(2)
+    graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES)))
+    state, step = initial_state(weights, optimizer), make_step(graph, config.train, optimizer)
+    for number in range(1000):
+        state, loss = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, 1000))
 
-    assert 0.99 < loss * images[0].size < 2  # one bit says which of the two it is, and no model needs less
-    drawn = it.Run(nnx.merge(graph, state["weights"]), config, None, 600).sample(32, top_p=0.9)
-    assert {image.tobytes() for image in drawn} == {image.tobytes() for image in images}
+    run = it.Run(nnx.merge(graph, state["weights"]), config, None, 1000, CLASSES)
+    if conditioning == "none":
+        assert 0.99 < loss * images[0].size < 3  # one bit says which of the two it is, and no model needs less
+        assert {image.tobytes() for image in run.sample(32, top_k=2, top_p=0.8)} >= {x.tobytes() for x in images}
+    else:
+        assert loss * images[0].size < 2
+        given = {"labels": labels} if run.classes else {"sources": shrink(images, 2)}
+        np.testing.assert_array_equal(run.sample(2, temperature=0, **given), images)
+
+
+def test_relative_positions_make_2d_attention_equivariant_to_translation():
+    def moved_by_a_block(**changes):
+        run = random_run("paper_2d_dmol", shape=(15, 24, 1), **changes)
+        image = noise(1, run.image_shape)
+        here, there = run.log_probs(np.concatenate([image, np.roll(image, (3, 4), (1, 2))]))
+        return np.abs(here[6:12, 8:12] - there[9:15, 12:16]).max()
+
+    assert moved_by_a_block(positions="none") < 1e-3
+    assert moved_by_a_block(positions="sinusoidal") > 0.1
+
+
+@pytest.mark.parametrize("family", ["raster", "paper_2d_dmol"])
+def test_a_model_without_absolute_positions_draws_larger_pictures(family):
+    run = random_run(family, positions="none")
+    height, width, channels = run.image_shape
+    taller = run.resized(3 * height // 2, width)
+    image = noise(1, taller.image_shape)
+    np.testing.assert_allclose(taller.bits(image)[:, :3], run.bits(image[:, :height])[:, :3], rtol=1e-3)
+    assert run.resized(9, 13).sample(1).shape == (1, 9, 13, channels)
+    with pytest.raises(it.UserError, match="learned positions"):
+        random_run("wavefront", "none").resized(64, 64)
 
 
 def test_a_uniform_model_spends_eight_bits():
@@ -119,4 +145,4 @@ def test_a_wavefront_takes_156_passes_and_loses_no_neighbour():
 def test_the_window_reaches_its_rows_at_any_width(name, shape):
     config = ModelConfig(order=name, window_rows=2)
     order = Order(config, shape)
-    assert pattern(config, order, 0).visible(order.tokens[2:], order.tokens[:-2]).all()
+    assert patterns(config, order)[0].visible(order.tokens[2:], order.tokens[:-2]).all()

@@ -106,8 +106,8 @@ def test_the_average_follows_the_weights():
     expected = 0
     for number, decay in enumerate([0, 0.1, 0.15, 0.15]):
         state, _ = step(state, {"images": noise(3, run.image_shape)}, number, 10)
-        expected = decay * expected + (1 - decay) * np.array(state["weights"]["embedding"]["table"])
-    np.testing.assert_allclose(state["average"]["embedding"]["table"], expected, atol=1e-6)
+        expected = decay * expected + (1 - decay) * np.array(state["weights"]["embedding"]["values"]["table"])
+    np.testing.assert_allclose(state["average"]["embedding"]["values"]["table"], expected, atol=1e-6)
 
 
 def test_averaged_weights_are_the_ones_validated_and_loaded(run, config, tmp_path):

@@ -11,46 +11,66 @@ import numpy as np
 from flax import nnx
 
 import image_transformer as it
+from image_transformer.cli import main
 from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
-from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
+from image_transformer.run import outline
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import split
 
 ROOT = Path(__file__).parent.parent
-SHAPE = (5, 7, 3)
+SHAPE = (4, 6, 3)
 
-SIZES = {"layers": 2, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 24, "precision": "float32"}
-SIZES |= {"components": 2, "mixture_width": 8, "radius": 1, "window_rows": 1, "block_length": 4}
+SIZES = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 24, "precision": "float32"}
+SIZES |= {"components": 2, "mixture_width": 8, "radius": 1, "window_rows": 1, "block_length": 4, "upscale_factor": 2}
+SIZES |= {"block_height": 3, "block_width": 4, "flange_height": 1, "flange_width": 2}
 TINY = {f"model.{name}": value for name, value in SIZES.items()}
-TINY |= {"model.layers": 1, "train.batch_size": 3, "train.validations": 2, "optimizer.warmup_steps": 2}
+TINY |= {"train.batch_size": 3, "train.validations": 2, "optimizer.warmup_steps": 2}
 
-PAPER = {"order": "raster", "embedding": "previous_subpixel", "distribution": "categorical", "style": "paper"}
-PAPER |= {"attention": "blocks_1d", "rotary": False, "token_shift": False}
+PAPER = {"style": "paper", "positions": "sinusoidal", "rotary": False, "token_shift": False, "pre_norm": False}
+ONE_D, TWO_D = {"order": "raster", "attention": "blocks_1d"}, {"order": "blocks", "attention": "blocks_2d"}
+CATEGORICAL = {"embedding": "previous_subpixel", "distribution": "categorical"}
+DMOL = {"embedding": "previous_pixel", "distribution": "dmol"}
 
-# Between them these hold every kind of every part, at sizes that do not divide evenly.
+# Between them these hold every kind of every part, at sizes that do not divide into blocks.
 FAMILIES = {
-    "paper": (PAPER | {"positions": "sinusoidal", "pre_norm": False}, SHAPE),
-    "paper_full_grey": (PAPER | {"positions": "learned", "attention": "full"}, (4, 5, 1)),
-    "wavefront": ({"key_value_heads": 1, "full_attention_every": 2, "radius": 2}, (5, 10, 3)),
-    "raster": ({"order": "raster", "positions": "none"}, SHAPE),
-    "wavefront_blocks_grey": ({"attention": "blocks_1d", "style": "paper"}, (6, 9, 1)),
+    "paper": (PAPER | ONE_D | CATEGORICAL, (4, 6, 3)),
+    "paper_dmol": (PAPER | ONE_D | DMOL | {"positions": "learned", "pre_norm": True}, (4, 6, 3)),
+    "paper_2d": (PAPER | TWO_D | CATEGORICAL, (4, 6, 3)),
+    "paper_2d_dmol": (PAPER | TWO_D | DMOL | {"relative_distance": 2}, (8, 10, 1)),
+    "raster": ({"order": "raster", "positions": "none"}, (4, 6, 1)),
+    "wavefront": ({"layers": 2, "key_value_heads": 1, "full_attention_every": 2, "radius": 2}, (4, 10, 3)),
 }
+MIXES = {
+    "paper_full_grey": (PAPER | CATEGORICAL | {"order": "raster", "attention": "full"}, (4, 5, 1)),
+    "fast_2d": (TWO_D | {"radius": 2, "relative_distance": 3, "key_value_heads": 1}, (7, 9, 1)),
+    "wavefront_1d_dmol": ({"attention": "blocks_1d", "distribution": "dmol"}, (5, 7, 3)),
+}
+CLASSES = ("ant", "bee", "café")
 
 
-def family_settings(family):
-    return TINY | {f"model.{name}": value for name, value in (SIZES | FAMILIES[family][0]).items()}
+def tiny_config(family, conditioning="none", **changes):
+    settings = (FAMILIES | MIXES)[family][0] | {"conditioning": conditioning}
+    if conditioning == "small_image" and family != "raster":  # which shows the fast recipe without an encoder
+        settings["encoder_layers"] = 1
+    return it.read_config(overrides=TINY | {f"model.{name}": value for name, value in (settings | changes).items()})
 
 
 @cache
-def random_run(family):
+def random_run(family, conditioning="none", shape=None, **changes):
     """No weight is zero, as some are at the start of training, so every path through the model counts."""
-    config = it.read_config(overrides=family_settings(family))
-    graph, shapes = split(nnx.eval_shape(lambda: ImageModel(config.model, FAMILIES[family][1], nnx.Rngs(0))))
+    config = tiny_config(family, conditioning, **changes)
+    graph, shapes = outline(config, shape or (FAMILIES | MIXES)[family][1], CLASSES)
     rng = np.random.default_rng(0)
     weights = jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(0, 0.3, x.shape).astype("float32")), shapes)
-    return it.Run(nnx.merge(graph, weights), config, RunFolder("nowhere"), 0)
+    return it.Run(nnx.merge(graph, weights), config, RunFolder("nowhere"), 0, CLASSES)
+
+
+def conditions(run, count, seed=0):
+    """Keywords that give `count` images the same label or small image."""
+    if run.config.model.conditioning == "small_image":
+        return {"sources": noise(1, run.model.source_shape, seed).repeat(count, 0)}
+    return {"labels": np.full(count, 1 + seed)} if run.classes else {}
 
 
 def noise(count, shape=SHAPE, seed=0):
@@ -60,7 +80,7 @@ def noise(count, shape=SHAPE, seed=0):
 def write_splits(folder, **counts):
     folder.mkdir(exist_ok=True)
     for seed, (name, count) in enumerate(counts.items()):
-        np.savez(folder / f"{name}.npz", image=100 + noise(count, seed=seed) // 8)
+        np.savez(folder / f"{name}.npz", image=100 + noise(count, seed=seed) // 8, label=np.resize(CLASSES, count))
     return folder
 
 
@@ -86,6 +106,10 @@ def class_names(split):
 
 def set_flags(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={str(value).lower()}")]
+
+
+def call(*arguments):
+    main([str(argument) for argument in arguments])
 
 
 def command(*arguments):

@@ -57,6 +57,11 @@ def read_images(
     return np.concatenate([np.empty((0, *shape), np.uint8), *parts])
 
 
+def sizes_in(name: str) -> set[tuple[int, int]]:
+    """Each (height, width) among the images, as they are stored."""
+    return {shape[:2] for source in find_sources(DataConfig(name))[1].values() for shape in count_shapes(source)}
+
+
 def find_sources(config: DataConfig) -> tuple[str, dict[str, Source]]:
     """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
     path = Path(config.source).expanduser().resolve()

@@ -6,8 +6,10 @@ import numpy as np
 import skimage.data
 
 from image_transformer.data.arrays import read_array
+from image_transformer.data.dataset import SPLITS
 from image_transformer.data.source import Source
 
+PHOTOS = {"astronaut": "astronaut", "cat": "chelsea", "coffee": "coffee", "tissue": "immunohistochemistry"}
 SIDE = 32
 STRIP = 2 * SIDE
 
@@ -18,32 +20,20 @@ def crops(region: np.ndarray, stride: int) -> np.ndarray:
 
 
 def read_photos() -> dict[str, Source]:
-    return {
-        split: read_array(f"photos[{split}]", f"{zlib.crc32(images.data)}", images)
-        for split, images in cut_photos().items()
-    }
+    """Each photograph is a class."""
+    cut = [cut_photo(getattr(skimage.data, function)()) for function in PHOTOS.values()]
+    sources = {}
+    for split, parts in zip(SPLITS, zip(*cut, strict=True), strict=True):
+        images, labels = np.concatenate(parts), np.repeat(list(PHOTOS), [len(part) for part in parts])
+        sources[split] = read_array(f"photos[{split}]", str(zlib.crc32(images.data)), images, labels)
+    return sources
 
 
-def cut_photos() -> dict[str, np.ndarray]:
-    """Two upright strips of each photograph are held out, so no pixel is in two splits."""
-    train, validation, test = [], [], []
-    for load in (
-        skimage.data.astronaut,
-        skimage.data.chelsea,
-        skimage.data.coffee,
-        skimage.data.immunohistochemistry,
-    ):
-        photo = load()
-        first, second = photo.shape[1] // 5, 3 * photo.shape[1] // 5
-        left, held, middle, kept, right = np.split(photo, [first, first + STRIP, second, second + STRIP], axis=1)
-        validation.append(crops(held, SIDE))
-        test.append(crops(kept, SIDE))
-        # So few pixels would be learned by heart unless seen in every orientation.
-        for region in (left, middle, right):
-            turned = [np.rot90(side, turns) for side in (region, region[:, ::-1]) for turns in range(4)]
-            train += [crops(view, SIDE // 2) for view in turned]
-    return {
-        "train": np.concatenate(train),
-        "validation": np.concatenate(validation),
-        "test": np.concatenate(test),
-    }
+def cut_photo(photo: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Training, validation and test crops. Two upright strips are held out, so no pixel is in two splits."""
+    first, second = photo.shape[1] // 5, 3 * photo.shape[1] // 5
+    left, validation, middle, test, right = np.split(photo, [first, first + STRIP, second, second + STRIP], axis=1)
+    # So few pixels would be learned by heart unless seen in every orientation.
+    sides = [side for region in (left, middle, right) for side in (region, region[:, ::-1])]
+    train = np.concatenate([crops(np.rot90(side, turns), SIDE // 2) for side in sides for turns in range(4)])
+    return train, crops(validation, SIDE), crops(test, SIDE)

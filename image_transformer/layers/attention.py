@@ -3,7 +3,8 @@
 Queries are [batch, tokens, heads, depth]. Keys and values may have fewer heads, each shared by a group.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Literal
 
 import jax
@@ -13,76 +14,98 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from image_transformer import devices
-from image_transformer.errors import UserError, require
+from image_transformer.errors import require
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window
 
+RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
 
-def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike) -> Array:
+
+def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
     """Weighted averages of the values. `visible` is [..., queries, keys]; leading axes are batch axes."""
     *batch, length, heads, depth = queries.shape
     groups = queries.reshape(*batch, length, keys.shape[-2], -1, depth) * depth**-0.5
     scores = jnp.einsum("...qhgd,...khd->...hgqk", groups, keys, preferred_element_type=jnp.float32)
-    # A finite penalty keeps rows of padding, which see nothing, free of NaN.
-    weights = jax.nn.softmax(scores + jnp.where(visible, 0, -1e30)[..., None, None, :, :])
+    if visible is not None:  # a finite penalty keeps rows of padding, which see nothing, free of NaN
+        scores += jnp.where(visible, 0, -1e30)[..., None, None, :, :]
+    weights = jax.nn.softmax(scores)
     averages = jnp.einsum("...hgqk,...khd->...hgqd", weights.astype(values.dtype), values)
     return jnp.moveaxis(averages, -2, -4).reshape(*batch, length, heads, -1)
 
 
-def uses_cudnn(dtype: jnp.dtype) -> bool:
-    return devices.platform() == "gpu" and dtype == jnp.bfloat16
+def uses_cudnn(dtype: jnp.dtype, relative_terms: bool) -> bool:
+    """cuDNN takes only half precision, and relative terms make keys longer than it allows."""
+    return devices.platform() == "gpu" and dtype == jnp.bfloat16 and not relative_terms
 
 
-def self_attention(queries: Array, keys: Array, values: Array, pattern: Pattern) -> Array:
-    kernel = fused_attention if uses_cudnn(queries.dtype) else blocked_attention
-    return kernel(queries, keys, values, pattern)
+def whole_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
+    """Every query of a sequence at once. With no pattern, each sees all the keys."""
+    if uses_cudnn(queries.dtype, relative_terms=keys.shape != values.shape):
+        return fused_attention(queries, keys, values, pattern)
+    return blocked_attention(queries, keys, values, pattern)
 
 
-def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Pattern) -> Array:
-    """Each tile of queries attends to only the tiles of keys that the pattern lets it see."""
-    batch, length = queries.shape[:2]
-    seen, visible = tiles_seen(pattern, length)
-    queries, keys, values = (cut(x, visible.shape[1]) for x in (queries, keys, values))
-    keys, values = (x[:, seen].reshape(batch, len(seen), -1, *x.shape[3:]) for x in (keys, values))
-    return join(attend(queries, keys, values, visible), length)
+def blocked_attention(
+    queries: Array, keys: Array, values: Array, pattern: Pattern | None, kernel: Callable[..., Array] = attend
+) -> Array:
+    """Each tile of queries attends to only the keys that the pattern lets it see."""
+    if pattern is None:
+        return kernel(queries, keys, values, None)
+    length = queries.shape[1]
+    seen, visible = keys_seen(pattern, length)
+    keys, values = (cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:]) for x in (keys, values))
+    return join(kernel(cut(queries, visible.shape[1]), keys, values, visible), length)
 
 
-def tiles_seen(pattern: Pattern, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The key tiles that each query tile sees, [tiles, seen], and the mask, [tiles, tile, seen * tile]."""
+@cache
+def keys_seen(pattern: Pattern, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The runs of keys that each tile of queries sees, [tiles, runs], and its mask, [tiles, tile, runs * RUN]."""
     tile = min(pattern.tile, length)
-    tiles = -(-length // tile)
-    reach = min(-(-pattern.lookback // tile), tiles - 1)
-    nearby = np.arange(tiles)[:, None] + np.arange(-reach, 1)  # [tiles, nearby]
-    query = np.arange(tiles * tile).reshape(tiles, 1, tile, 1)
-    key = nearby[:, :, None, None] * tile + np.arange(tile)
-    visible = pattern.visible(query, key) & (key >= 0) & (key < length)  # [tiles, nearby, tile, tile]
-
-    needed = visible.any((2, 3))
-    kept = np.argsort(needed, axis=1, kind="stable")[:, -needed.sum(1).max() :]
-    rows = np.arange(tiles)[:, None]
-    return np.maximum(nearby[rows, kept], 0), visible[rows, kept].swapaxes(1, 2).reshape(tiles, tile, -1)
+    tile += tile % 2  # cuDNN's masks must have even sides
+    seen, masks = [], []
+    for start in range(0, length, tile):
+        queries = np.arange(start, start + tile).clip(max=length - 1)
+        runs = np.arange(max(start - pattern.lookback, 0) // RUN, queries[-1] // RUN + 1)
+        keys = runs[:, None] * RUN + np.arange(RUN)
+        visible = pattern.visible(queries[:, None, None], keys.clip(max=length - 1)) & (keys < length)
+        needed = visible.any((0, 2))
+        seen.append(runs[needed])
+        masks.append(visible[:, needed].reshape(tile, -1))
+    most = max(map(len, seen))
+    return (
+        np.stack([np.pad(runs, (0, most - len(runs))) for runs in seen]),
+        np.stack([np.pad(mask, ((0, 0), (0, most * RUN - mask.shape[1]))) for mask in masks]),
+    )
 
 
 def fused_attention(
     queries: Array,
     keys: Array,
     values: Array,
-    pattern: Pattern,
+    pattern: Pattern | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
-    """Each pattern as calls of cuDNN's causal kernel, which would turn any other mask into a dense bias."""
+    """cuDNN skips hidden keys only in causal and sliding masks, so those are used wherever they are exact."""
     length, depth = queries.shape[1], queries.shape[-1]
     require(
         depth % 8 == 0 and depth <= 128,
         f"cuDNN's attention needs a head size that is a multiple of 8, up to 128, not {depth}. "
         'Change it, or set model.precision = "float32" for the slower blocked kernel.',
     )
-    causal = partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation)
+    fused = partial(jax.nn.dot_product_attention, implementation=implementation)
+    causal = partial(fused, is_causal=True)
+
+    def masked_tiles(queries: Array, keys: Array, values: Array, visible: np.ndarray) -> Array:
+        mask = jnp.tile(visible, (len(queries), 1, 1))[:, None]
+        return fused(*(x.reshape(-1, *x.shape[2:]) for x in (queries, keys, values)), mask=mask).reshape(queries.shape)
+
+    if pattern is None:
+        return fused(queries, keys, values)
     if isinstance(pattern, Window | Blocks1D) and pattern.lookback >= length - 1:
         return causal(queries, keys, values)
     if isinstance(pattern, Window):
         return causal(queries, keys, values, local_window_size=(pattern.lookback, 0))
     if not isinstance(pattern, Blocks1D):
-        raise UserError(f'cuDNN has no kernel for {pattern}. Set model.precision = "float32" for the blocked one.')
+        return blocked_attention(queries, keys, values, pattern, masked_tiles)
 
     def within_pairs(*inputs: Array) -> Array:  # [batch, pairs, 2, block, heads, depth]
         attended = causal(*(x.reshape(-1, 2 * pattern.length, *x.shape[-2:]) for x in inputs))

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 Positions = Any  # integer arrays, NumPy's or JAX's, that broadcast against each other
 
 
@@ -16,6 +20,8 @@ class Pattern(Protocol):
         """How many queries the blocked kernel takes together."""
 
     def visible(self, query: Positions, key: Positions) -> Positions: ...
+
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -53,3 +59,26 @@ class Blocks1D:
 
     def visible(self, query: Positions, key: Positions) -> Positions:
         return (key <= query) & (key // self.length >= query // self.length - 1)
+
+
+class Blocks2D:
+    """The paper's 2D local attention: a query sees earlier cells of its block and of a flange around the block.
+
+    `coordinates` is [tokens, 2], in block order. The flange lies above, to the left and to the right.
+    """
+
+    def __init__(self, coordinates: np.ndarray, block: tuple[int, int], flange: tuple[int, int]) -> None:
+        self.coordinates, self.block, self.flange = coordinates, block, flange
+        self.tile = int(np.minimum(block, coordinates.max(0) + 1).prod())
+        tokens = np.empty(coordinates.max(0) + 1, int)
+        tokens[*coordinates.T] = np.arange(len(coordinates))
+        top_left = np.maximum(coordinates // block * block - flange, 0)
+        self.lookback = int((np.arange(len(coordinates)) - tokens[*top_left.T]).max())
+
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        arrays = jnp if isinstance(query, jax.Array) else np
+        rows, columns = (arrays.asarray(axis) for axis in self.coordinates.T)
+        (height, width), (above, beside) = self.block, self.flange
+        top, left = rows[query] // height * height, columns[query] // width * width
+        in_reach = (rows[key] >= top - above) & (columns[key] >= left - beside) & (columns[key] < left + width + beside)
+        return in_reach & (key <= query)

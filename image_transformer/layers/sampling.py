@@ -57,12 +57,16 @@ def truncate(weights: Array, top_k: int | None, top_p: float | None) -> Array:
     return jnp.where(above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdims=True))), weights, 0)
 
 
-def sample(model: Decoder, seed: ArrayLike, numbers: Array, sampling: Sampling) -> Array:
-    """Tokens, [batch, tokens, channels]. A sample's noise depends only on the seed and on its own number."""
-    shape = (model.passes.max() + 1, model.token_channels)
-    noise = jax.vmap(lambda n: jax.random.uniform(jax.random.fold_in(jax.random.key(seed), n), shape))(numbers)
+def sample(model: Decoder, kept: Array, seed: ArrayLike, numbers: Array, sampling: Sampling) -> Array:
+    """The tokens of `kept`, [batch, tokens, channels], with each -1 drawn.
+
+    A sample's noise depends only on the seed and on its own number, not on the batch that it is in.
+    """
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
+    noise = jax.vmap(lambda key: jax.random.uniform(key, kept.shape[1:]))(keys)
 
     def choose(state: None, log_probs: Array, positions: Array, channel: int) -> tuple[None, Array]:
-        return state, draw(log_probs, noise[:, positions, channel], sampling)
+        known = kept[:, positions, channel]
+        return state, jnp.where(known < 0, draw(log_probs, noise[:, positions, channel], sampling), known)
 
-    return decode(model, len(numbers), choose, None)[1]
+    return decode(model, len(kept), choose, None)[1]

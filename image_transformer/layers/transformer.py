@@ -1,8 +1,5 @@
 """The layer stack. The same layers take a whole sequence, or with a cache the few tokens of one step."""
 
-from dataclasses import dataclass
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -10,150 +7,40 @@ from jax import Array
 
 from image_transformer import devices
 from image_transformer.config import TransformerConfig
-from image_transformer.layers import cache as ring
-from image_transformer.layers.attention import attend, self_attention
 from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.dropout import dropout, split
+from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.patterns import Pattern
-from image_transformer.layers.positions import rotate, rotations
-
-
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """All that the layers know of the sequence's geometry."""
-
-    patterns: tuple[Pattern, ...]  # one for each layer
-    coordinates: np.ndarray  # [tokens, axes], for rotary positions
-    neighbours: np.ndarray  # [tokens, shifts]: the earlier tokens that the token shift reads, or -1
-
-
-def rows(table: np.ndarray, positions: Array | None) -> Array:
-    """A table's rows for one decoding step, or all of them for the whole sequence."""
-    return jnp.asarray(table) if positions is None else jnp.asarray(table)[positions]
-
-
-def linear(
-    config: TransformerConfig,
-    inputs: int,
-    outputs: int,
-    rngs: nnx.Rngs,
-    bias: bool = False,
-    last: bool = False,
-) -> nnx.Linear:
-    """In the fast style the `last` map of a branch starts at zero, so each layer starts as the identity."""
-    if config.style == "paper":
-        init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
-    else:
-        init = nnx.initializers.zeros if last else nnx.initializers.normal(inputs**-0.5)
-    dtype = devices.compute_dtype(config.precision)
-    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=init, dtype=dtype, rngs=rngs)
-
-
-def rms_norm(x: Array) -> Array:
-    exact = x.astype(jnp.float32)
-    return (exact * jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
-
-
-class Norm(nnx.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        self.learned = config.style == "paper"
-        if self.learned:
-            self.scale = nnx.Param(jnp.ones(config.width))
-            self.bias = nnx.Param(jnp.zeros(config.width))
-
-    def __call__(self, x: Array) -> Array:
-        if not self.learned:
-            return rms_norm(x)
-        exact = x.astype(jnp.float32)
-        return (rms_norm(exact - exact.mean(-1, keepdims=True)) * self.scale + self.bias).astype(x.dtype)
-
-
-class SelfAttention(nnx.Module):
-    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
-        query_width = config.heads * config.head_size
-        key_width = (config.key_value_heads or config.heads) * config.head_size
-        self.query = linear(config, config.width, query_width, rngs)
-        self.key = linear(config, config.width, key_width, rngs)
-        self.value = linear(config, config.width, key_width, rngs)
-        self.combine = linear(config, query_width, config.width, rngs, last=True)
-        if config.style == "fast":
-            self.gain = nnx.Param(jnp.ones(()))
-
-    def __call__(
-        self,
-        x: Array,
-        pattern: Pattern,
-        turns: Array | None,
-        positions: Array | None,
-        cache: LayerCache | None,
-    ) -> tuple[Array, LayerCache | None]:
-        queries, keys, values = (
-            project(x).reshape(*x.shape[:2], -1, self.config.head_size) for project in (self.query, self.key, self.value)
-        )
-        if self.config.style == "fast":
-            queries, keys = rms_norm(queries) * self.gain[...].astype(x.dtype), rms_norm(keys)
-        if turns is not None:
-            queries, keys = rotate(queries, turns), rotate(keys, turns)
-
-        if cache is None or positions is None:
-            attended = self_attention(queries, keys, values, pattern)
-        else:
-            keys, values = (
-                ring.write(cache.keys, keys, positions),
-                ring.write(cache.values, values, positions),
-            )
-            held = ring.held(keys, positions)
-            attended = attend(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
-            cache = cache._replace(keys=keys, values=values)
-        return self.combine(attended.reshape(*x.shape[:2], -1)), cache
-
-
-class FeedForward(nnx.Module):
-    def __init__(self, config: TransformerConfig, shifts: int, rngs: nnx.Rngs) -> None:
-        self.config = config
-        bias = config.style == "paper"
-        self.up = linear(config, config.width, config.feed_forward, rngs, bias)
-        self.down = linear(config, config.feed_forward, config.width, rngs, bias, last=True)
-        if config.token_shift:
-            self.shift = nnx.Param(jnp.zeros((shifts, config.width)))
-
-    def __call__(
-        self, x: Array, neighbours: Array, positions: Array | None, cache: LayerCache | None
-    ) -> tuple[Array, LayerCache | None]:
-        if self.config.token_shift:
-            recent = x
-            if cache is not None and positions is not None:
-                recent = ring.write(cache.inputs, x, positions)
-                cache = cache._replace(inputs=recent)
-            # The factor lets these multiples learn faster than the other parameters that Adam trains.
-            for neighbour, multiple in zip(neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += ring.read(recent, neighbour) * multiple
-        hidden = jax.nn.relu(self.up(x))
-        return self.down(hidden if self.config.style == "paper" else jnp.square(hidden)), cache
+from image_transformer.layers.positions import rotations
+from image_transformer.layers.sublayers import CrossAttention, FeedForward, KeysAndValues, Norm, Places, SelfAttention
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: TransformerConfig, shifts: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, layout: Layout, cross: bool, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.attention, self.attention_norm = SelfAttention(config, rngs), Norm(config)
+        axes, shifts = layout.coordinates.shape[1], layout.neighbours.shape[1]
+        self.attention, self.attention_norm = SelfAttention(config, axes, rngs), Norm(config)
+        if cross:
+            self.cross_attention, self.cross_attention_norm = CrossAttention(config, rngs), Norm(config)
         self.feed_forward, self.feed_forward_norm = FeedForward(config, shifts, rngs), Norm(config)
 
     def __call__(
         self,
         x: Array,
-        pattern: Pattern,
-        turns: Array | None,
-        neighbours: Array,
-        positions: Array | None,
+        pattern: Pattern | None,
+        places: Places,
+        memory: KeysAndValues | None,
         cache: LayerCache | None,
         key: Array | None,
     ) -> tuple[Array, LayerCache | None]:
-        first_key, second_key = split(key, 2)
-        y, cache = self.attention(self.enter(x, self.attention_norm), pattern, turns, positions, cache)
-        x = self.leave(x, y, self.attention_norm, first_key)
-        y, cache = self.feed_forward(self.enter(x, self.feed_forward_norm), neighbours, positions, cache)
-        return self.leave(x, y, self.feed_forward_norm, second_key), cache
+        keys = split(key, 3)
+        y, cache = self.attention(self.enter(x, self.attention_norm), pattern, places, cache)
+        x = self.leave(x, y, self.attention_norm, keys[0])
+        if memory is not None:
+            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, decoding=cache is not None)
+            x = self.leave(x, y, self.cross_attention_norm, keys[1])
+        y, cache = self.feed_forward(self.enter(x, self.feed_forward_norm), places, cache)
+        return self.leave(x, y, self.feed_forward_norm, keys[2]), cache
 
     def enter(self, x: Array, norm: Norm) -> Array:
         return norm(x) if self.config.pre_norm else x
@@ -164,10 +51,12 @@ class Layer(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: TransformerConfig, shifts: int, rngs: nnx.Rngs) -> None:
+    """It has a layer for each of the layout's patterns, and fits any other layout with as many."""
+
+    def __init__(self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs, cross: bool = False) -> None:
         self.config = config
         self.dtype = devices.compute_dtype(config.precision)
-        self.layers = nnx.List(Layer(config, shifts, rngs) for _ in range(config.layers))
+        self.layers = nnx.List(Layer(config, layout, cross, rngs) for _ in layout.patterns)
         if config.pre_norm:
             self.final_norm = Norm(config)
 
@@ -175,23 +64,29 @@ class Transformer(nnx.Module):
         self,
         x: Array,  # [batch, tokens, width]
         layout: Layout,
+        memory: list[KeysAndValues] | None = None,
         positions: Array | None = None,  # [tokens], with a cache; -1 in a step's unused lanes
         cache: list[LayerCache] | None = None,
         key: Array | None = None,  # for dropout
     ) -> tuple[Array, list[LayerCache]]:
         config = self.config
         turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
-        neighbours = rows(layout.neighbours, positions)
-        input_key, *layer_keys = split(key, config.layers + 1)
+        coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
+        places = Places(positions, coordinates, tuple(layout.coordinates.max(0) + 1), turns, neighbours)
+
+        input_key, *keys = split(key, len(self.layers) + 1)
         x = x.astype(self.dtype)
         if config.style == "paper":
             x = dropout(x, config.dropout, input_key)
         updated = []
-        for index, (layer, pattern) in enumerate(zip(self.layers, layout.patterns, strict=True)):
-            before = cache[index] if cache else None
-            x, after = layer(x, pattern, turns, neighbours, positions, before, layer_keys[index])
+        for n, (layer, pattern) in enumerate(zip(self.layers, layout.patterns, strict=True)):
+            x, after = layer(x, pattern, places, memory[n] if memory else None, cache[n] if cache else None, keys[n])
             updated += [after] if after else []
         return self.final_norm(x) if config.pre_norm else x, updated
+
+    def memory(self, encoded: Array) -> list[KeysAndValues]:
+        """What each layer's cross-attention reads of an encoder's output, computed once for all steps."""
+        return [layer.cross_attention.keys_and_values(encoded) for layer in self.layers]
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
         """Rings as long as the longest look-back plus the widest step."""
@@ -202,8 +97,7 @@ class Transformer(nnx.Module):
 
         distances = (np.arange(tokens)[:, None] - layout.neighbours)[layout.neighbours >= 0]
         inputs = empty(distances.max(initial=0), config.width if config.token_shift else 0)
-        head_shape = (config.key_value_heads or config.heads, config.head_size)
-        return [
-            LayerCache(empty(pattern.lookback, *head_shape), empty(pattern.lookback, *head_shape), inputs)
-            for pattern in layout.patterns
-        ]
+        heads = config.key_value_heads or config.heads
+        key_size = config.head_size + (sum(layout.coordinates.max(0) + 1) if config.relative_distance else 0)
+        lookbacks = [pattern.lookback if pattern else tokens for pattern in layout.patterns]
+        return [LayerCache(empty(n, heads, key_size), empty(n, heads, config.head_size), inputs) for n in lookbacks]

@@ -4,13 +4,15 @@ An embedding takes all tokens, [batch, tokens, channels], and the positions to e
 their inputs, [batch, positions, width], and a first guess at their values, [batch, positions, channels].
 """
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from image_transformer.config import ModelConfig
+from image_transformer.layers.layout import rows
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.transformer import linear, rows
+from image_transformer.layers.sublayers import linear
 from image_transformer.model.order import Order
 
 GREY = 127.5
@@ -21,20 +23,45 @@ def differences(levels: Array) -> list[Array]:
     return [jnp.arcsinh(levels / 4) / 2, levels / 32]
 
 
-class PreviousSubpixel(nnx.Module):
-    """The paper's: a learned vector for each channel and value, moved one token later."""
+class LearnedVectors(nnx.Module):
+    """A table whose rows are added to the input. The paper scales them up by the root of the width."""
+
+    def __init__(self, config: ModelConfig, count: int, rngs: nnx.Rngs) -> None:
+        self.table = nnx.Param(nnx.initializers.normal(config.width**-0.5)(rngs.params(), (count, config.width)))
+        self.scale = config.width**0.5 if config.style == "paper" else 1
+
+    def __call__(self, indices: Array) -> Array:
+        return self.table[indices] * self.scale
+
+
+class Values(nnx.Module):
+    """The paper's vector for a cell's own value: from a table for a subpixel, by a small layer for a pixel."""
 
     def __init__(self, config: ModelConfig, order: Order, rngs: nnx.Rngs) -> None:
-        self.order = order
-        init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
-        self.table = nnx.Param(init(rngs.params(), (order.image_shape[2] * 256, config.width)))
+        self.order, self.subpixels = order, config.subpixels
+        if self.subpixels:
+            init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
+            self.table = nnx.Param(init(rngs.params(), (order.image_shape[2] * 256, config.width)))
+        else:
+            self.input = linear(config, order.token_channels, config.width, rngs, bias=True)
+
+    def __call__(self, tokens: Array, which: Array) -> Array:
+        if not self.subpixels:
+            return jax.nn.relu(self.input(tokens[:, which] / GREY - 1))
+        channel = rows(self.order.coordinates[:, 1] % self.order.image_shape[2], which)
+        return self.table[256 * channel + tokens[:, which, 0]] * self.table.shape[1] ** 0.5
+
+
+class Previous(nnx.Module):
+    """The paper's: the value of the cell that was drawn just before."""
+
+    def __init__(self, config: ModelConfig, order: Order, rngs: nnx.Rngs) -> None:
+        self.order, self.values = order, Values(config, order, rngs)
 
     def __call__(self, tokens: Array, positions: Array | None) -> tuple[Array, Array]:
-        previous = self.order.previous()[:, 0]
-        channel = rows(self.order.coordinates[previous, 1] % self.order.image_shape[2], positions)
-        source = rows(previous, positions)
-        vectors = self.table[256 * channel + tokens[:, source, 0]] * self.table.shape[1] ** 0.5
-        return jnp.where(source[:, None] >= 0, vectors, 0), jnp.full((*vectors.shape[:2], 1), GREY)
+        previous = rows(self.order.previous(), positions)  # [positions, 1]
+        vectors = jnp.where(previous >= 0, self.values(tokens, previous[:, 0]), 0)
+        return vectors, jnp.full((*vectors.shape[:2], tokens.shape[2]), GREY)
 
 
 class Neighbourhood(nnx.Module):
@@ -62,9 +89,7 @@ class Positions(nnx.Module):
     def __init__(self, config: ModelConfig, order: Order, rngs: nnx.Rngs) -> None:
         self.config, self.order = config, order
         if config.positions == "learned":
-            init = nnx.initializers.normal(config.width**-0.5)
-            self.rows = nnx.Param(init(rngs.params(), (order.grid[0], config.width)))
-            self.columns = nnx.Param(init(rngs.params(), (order.grid[1], config.width)))
+            self.rows, self.columns = (LearnedVectors(config, count, rngs) for count in order.grid)
 
     def __call__(self, positions: Array | None) -> Array:
         config = self.config
@@ -73,4 +98,4 @@ class Positions(nnx.Module):
         if config.positions == "sinusoidal":
             return rows(sinusoids(self.order.coordinates, config.width), positions)
         row, column = rows(self.order.coordinates, positions).T
-        return (self.rows[row] + self.columns[column]) * (config.width**0.5 if config.style == "paper" else 1)
+        return self.rows(row) + self.columns(column)

@@ -1,94 +1,129 @@
-"""The image model: its four parts, put together as a config says."""
+"""The image model: its four parts, and what it is conditioned on, put together as a config says."""
 
 import math
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
 from image_transformer.config import ImageShape, ModelConfig
 from image_transformer.layers.cache import LayerCache
-from image_transformer.layers.patterns import Blocks1D, Pattern, Window
-from image_transformer.layers.transformer import Layout, Transformer
-from image_transformer.model.distributions import Categorical, ChannelMixture, Context, Distribution
-from image_transformer.model.embedding import Neighbourhood, Positions, PreviousSubpixel
-from image_transformer.model.order import Order
+from image_transformer.layers.dropout import split
+from image_transformer.layers.layout import Layout
+from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
+from image_transformer.layers.sublayers import KeysAndValues
+from image_transformer.layers.transformer import Transformer
+from image_transformer.model.distributions import Categorical, Context, Distribution
+from image_transformer.model.embedding import LearnedVectors, Neighbourhood, Positions, Previous
+from image_transformer.model.mixtures import ChannelMixture, PixelMixture
+from image_transformer.model.order import LEFT_AND_ABOVE, Order
+from image_transformer.model.small_image import Encoder, Surroundings, shrink, small_shape
 
-LEFT_AND_ABOVE = ((0, -1), (-1, 0))
+# Integer arrays: "images", [batch, height, width, channels], and as the model needs them "labels", [batch], and
+# "sources", the small images. Without sources, the images are shrunk.
+Batch = dict[str, Array]
+
+DISTRIBUTIONS = {"categorical": Categorical, "dmol": PixelMixture, "channel_mixture": ChannelMixture}
 
 
-def pattern(config: ModelConfig, order: Order, layer: int) -> Pattern:
-    every = config.full_attention_every
-    if config.attention == "full" or (every and (layer + 1) % every == 0):
-        return Window(len(order))
+class Condition(NamedTuple):
+    """What is worked out once for each image, before any of it is drawn."""
+
+    label: Array | None = None  # [batch, width]
+    memory: list[KeysAndValues] | None = None  # of the encoded small image
+    surroundings: Array | None = None
+
+
+def patterns(config: ModelConfig, order: Order) -> tuple[Pattern, ...]:
+    full = Window(len(order))
+    local: Pattern = full
     if config.attention == "blocks_1d":
-        return Blocks1D(config.block_length)
-    # Counted in steps, the window reaches the same rows in any order and at any width.
-    steps, lanes = config.window_rows * order.steps_per_row + 1, order.passes.shape[1]
-    return Window(min(steps * lanes, len(order)))
+        local = Blocks1D(config.block_length)
+    elif config.attention == "blocks_2d":
+        block, flange = (config.block_height, config.block_width), (config.flange_height, config.flange_width)
+        local = Blocks2D(order.coordinates, block, flange)
+    elif config.attention == "window":
+        # Counted in steps, the window reaches the same rows in raster or wavefront order, at any width.
+        steps, lanes = config.window_rows * order.steps_per_row + 1, order.passes.shape[1]
+        local = Window(min(steps * lanes, len(order)))
+    every = config.full_attention_every
+    return tuple(full if every and (layer + 1) % every == 0 else local for layer in range(config.layers))
 
 
 class ImageModel(nnx.Module):
-    """Images are integer arrays, [batch, height, width, channels]."""
-
-    def __init__(self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs, classes: int = 0) -> None:
+        self.config, self.any_class = config, classes  # the label after the last class stands for none
         self.order = order = Order(config, image_shape)
-        patterns = tuple(pattern(config, order, layer) for layer in range(config.layers))
-        self.layout = Layout(patterns, order.coordinates, order.neighbours(LEFT_AND_ABOVE))
+        self.layout = Layout(patterns(config, order), order.coordinates, order.neighbours(LEFT_AND_ABOVE))
 
-        self.embedding = (PreviousSubpixel if config.subpixels else Neighbourhood)(config, order, rngs)
+        self.embedding = (Neighbourhood if config.embedding == "neighbourhood" else Previous)(config, order, rngs)
         self.positions = Positions(config, order, rngs)
-        self.transformer = Transformer(config, len(LEFT_AND_ABOVE), rngs)
-        self.distribution: Distribution = (
-            Categorical(config, rngs)
-            if config.distribution == "categorical"
-            else ChannelMixture(config, order.token_channels, rngs)
-        )
+        self.transformer = Transformer(config, self.layout, rngs, cross=config.encoder_layers > 0)
+        self.distribution: Distribution = DISTRIBUTIONS[config.distribution](config, order.token_channels, rngs)
+
+        if config.conditioning == "class":
+            self.labels = LearnedVectors(config, classes + (config.label_dropout > 0), rngs)
+        if config.conditioning == "small_image":
+            self.source_shape = small_shape(image_shape, config.upscale_factor)
+            if config.encoder_layers:
+                self.encoder = Encoder(config, self.source_shape, rngs)
+            if config.embedding == "neighbourhood":
+                self.surroundings = Surroundings(config, order, rngs)
+
+    def condition(self, batch: Batch, key: Array | None = None) -> Condition:
+        config = self.config
+        if config.conditioning == "class":
+            labels = batch["labels"]
+            if key is not None and config.label_dropout:
+                labels = jnp.where(
+                    jax.random.bernoulli(key, config.label_dropout, labels.shape), self.any_class, labels
+                )
+            return Condition(label=self.labels(labels))
+        if config.conditioning == "small_image":
+            sources = batch["sources"] if "sources" in batch else shrink(batch["images"], config.upscale_factor)
+            return Condition(
+                memory=self.transformer.memory(self.encoder(sources, key)) if config.encoder_layers else None,
+                surroundings=self.surroundings.levels(sources) if config.embedding == "neighbourhood" else None,
+            )
+        return Condition()
 
     def context(
         self,
-        tokens: Array,
-        positions: Array | None = None,
+        tokens: Array,  # [batch, tokens, channels]
+        condition: Condition,
+        positions: Array | None = None,  # of one decoding step, with its cache
         cache: list[LayerCache] | None = None,
         key: Array | None = None,
     ) -> tuple[Context, list[LayerCache]]:
         x, guess = self.embedding(tokens, positions)
-        hidden, cache = self.transformer(x + self.positions(positions), self.layout, positions, cache, key)
+        x += self.positions(positions)
+        if condition.label is not None:
+            x += condition.label[:, None]
+        if condition.surroundings is not None:
+            x += self.surroundings(condition.surroundings, tokens, guess, positions)
+        hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key)
         return Context(hidden, guess), cache
 
-    def bits(self, images: Array, key: Array | None = None) -> Array:
-        """The bits spent on each value, in the shape of the images. A key turns dropout on."""
-        tokens = self.order.to_tokens(images).astype(jnp.int32)
-        context, _ = self.context(tokens, key=key)
-        nats = [-self.distribution.log_likelihood(context, tokens, c) for c in range(self.token_channels)]
+    def whole_pass(self, batch: Batch, key: Array | None = None) -> tuple[Context, Array]:
+        """Every token's context at once, and the tokens. A key turns dropout on."""
+        tokens = self.order.to_tokens(batch["images"]).astype(jnp.int32)
+        condition_key, key = split(key, 2)
+        return self.context(tokens, self.condition(batch, condition_key), key=key)[0], tokens
+
+    def bits(self, batch: Batch, key: Array | None = None) -> Array:
+        """The bits spent on each value, in the shape of the images."""
+        context, tokens = self.whole_pass(batch, key)
+        nats = [-self.distribution.log_likelihood(context, tokens, c) for c in range(tokens.shape[2])]
         return self.order.to_images(jnp.stack(nats, 2)) / math.log(2)
 
-    def log_probs(self, images: Array) -> Array:
+    def log_probs(self, batch: Batch) -> Array:
         """Each value's whole distribution, [batch, height, width, channels, 256], in natural logarithms."""
-        tokens = self.order.to_tokens(images).astype(jnp.int32)
-        context, _ = self.context(tokens)
-        log_probs = [self.distribution.log_probs(context, tokens, c) for c in range(self.token_channels)]
+        context, tokens = self.whole_pass(batch)
+        log_probs = [self.distribution.log_probs(context, tokens, c) for c in range(tokens.shape[2])]
         return self.order.to_images(jnp.stack(log_probs, 2))
 
-    # What the trainer needs.
-
-    def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
+    def loss(self, batch: Batch, key: Array | None = None) -> Array:
         """Each image's bits per dimension, [batch]."""
-        return self.bits(batch["images"], key).mean((1, 2, 3))
-
-    # What the decoding loop needs, besides `context`.
-
-    @property
-    def passes(self) -> np.ndarray:
-        return self.order.passes
-
-    @property
-    def token_channels(self) -> int:
-        return self.order.token_channels
-
-    def empty_cache(self, batch: int) -> list[LayerCache]:
-        return self.transformer.empty_cache(batch, self.layout, lanes=self.passes.shape[1])
-
-    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Array:
-        return self.distribution.log_probs(context, values, channel)
+        return self.bits(batch, key).mean((1, 2, 3))

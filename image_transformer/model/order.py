@@ -1,14 +1,15 @@
 """Which cells of the image are drawn at which step. Geometry ends here, as tables of integers."""
 
-from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from image_transformer.config import ImageShape, ModelConfig
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
+LEFT_AND_ABOVE = ((0, -1), (-1, 0))
 
 
 class Order:
@@ -24,6 +25,8 @@ class Order:
         self.steps_per_row = min(config.radius + 1, columns) if config.order == "wavefront" else columns
         row, column = np.indices(self.grid).reshape(2, -1)
         step = column + self.steps_per_row * row
+        if config.order == "blocks":  # blocks in raster order, and the cells of each in raster order
+            step = np.lexsort((step, column // config.block_width, row // config.block_height)).argsort()
 
         self.cells = np.argsort(step, kind="stable")  # [tokens]: each token's place in the flattened grid
         self.tokens = np.argsort(self.cells).reshape(self.grid)  # each cell's token
@@ -37,7 +40,7 @@ class Order:
     def __len__(self) -> int:
         return len(self.cells)
 
-    def neighbours(self, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
+    def neighbours(self, offsets: ArrayLike) -> np.ndarray:
         """Each token's neighbours at these (row, column) offsets, [tokens, offsets]; -1 if not yet known."""
         places = self.coordinates[:, None] + np.array(offsets)
         inside = ((places >= 0) & (places < self.grid)).all(-1)

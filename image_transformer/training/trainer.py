@@ -22,7 +22,7 @@ from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import MetricsWriter
 from image_transformer.training.step import State, initial_state, make_step, scored_item, split
 
-LOGGED_STEPS = 200  # about how many rows a run's metrics have
+LOGGED_STEPS = 100  # about how many rows a run's metrics have
 DIVERGED = "is not finite at step {}. Lower the learning rates; earlier checkpoints are untouched."
 
 
@@ -61,7 +61,8 @@ class Trainer:
 
     def loop(self, folder: RunFolder, state: State, done: int, total: int) -> None:
         config = self.config
-        validated = {math.ceil(total * (n + 1) / config.validations) for n in range(config.validations)}
+        validated = evenly_spaced(config.validations, total)
+        logged = evenly_spaced(config.validations * math.ceil(LOGGED_STEPS / config.validations), total)
         with (
             stop_requests() as stop,
             checkpoints.writer(folder.checkpoints) as manager,
@@ -79,7 +80,7 @@ class Trainer:
                 bar.update()
 
                 stopping = stop.is_set()
-                if step % max(total // LOGGED_STEPS, 1) == 0 or step in validated:
+                if step in logged:
                     require(math.isfinite(loss), "The loss " + DIVERGED.format(step))
                     mean, now = fmean(map(float, losses)), time.perf_counter()
                     rate = len(losses) * config.batch_size / (now - last_row)
@@ -134,6 +135,10 @@ class Trainer:
         steps = max(1, int(max(budget - validating, budget / 2) * len(losses) / (stepped - start)))
         say(f"{steps:,} steps fit into {self.config.minutes:g} minutes.")
         return steps
+
+
+def evenly_spaced(count: int, last: int) -> set[int]:
+    return {-(-last * n // count) for n in range(1, count + 1)}
 
 
 @contextmanager

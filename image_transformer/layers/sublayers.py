@@ -1,0 +1,139 @@
+"""The parts of a layer. Each takes x, [batch, tokens, width]: a whole sequence, or one step's tokens and a cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from image_transformer import devices
+from image_transformer.config import TransformerConfig
+from image_transformer.layers import cache as ring
+from image_transformer.layers.attention import attend, whole_attention
+from image_transformer.layers.cache import LayerCache
+from image_transformer.layers.patterns import Pattern
+from image_transformer.layers.positions import rotate, with_relative_terms
+
+KeysAndValues = tuple[Array, Array]  # each [batch, tokens, key_value_heads, head_size]
+
+
+class Places(NamedTuple):
+    """Where the tokens at hand are: their rows of the layout's tables."""
+
+    positions: Array | None  # [tokens] when decoding, with -1 in unused lanes
+    coordinates: Array  # [tokens, axes]
+    extents: tuple[int, ...]  # of each axis
+    rotations: Array | None
+    neighbours: Array  # [tokens, shifts]
+
+
+def linear(
+    config: TransformerConfig, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False, last: bool = False
+) -> nnx.Linear:
+    """In the fast style the `last` map of a branch starts at zero, so each layer starts as the identity."""
+    if config.style == "paper":
+        init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
+    else:
+        init = nnx.initializers.zeros if last else nnx.initializers.normal(inputs**-0.5)
+    dtype = devices.compute_dtype(config.precision)
+    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=init, dtype=dtype, rngs=rngs)
+
+
+def rms_norm(x: Array) -> Array:
+    exact = x.astype(jnp.float32)
+    return (exact * jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+class Norm(nnx.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        self.learned = config.style == "paper"
+        if self.learned:
+            self.scale = nnx.Param(jnp.ones(config.width))
+            self.bias = nnx.Param(jnp.zeros(config.width))
+
+    def __call__(self, x: Array) -> Array:
+        if not self.learned:
+            return rms_norm(x)
+        exact = x.astype(jnp.float32)
+        return (rms_norm(exact - exact.mean(-1, keepdims=True)) * self.scale + self.bias).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    """The four linear maps around the heads."""
+
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        query_width = config.heads * config.head_size
+        key_width = (config.key_value_heads or config.heads) * config.head_size
+        self.query = linear(config, config.width, query_width, rngs)
+        self.key = linear(config, config.width, key_width, rngs)
+        self.value = linear(config, config.width, key_width, rngs)
+        self.combine = linear(config, query_width, config.width, rngs, last=True)
+        if config.style == "fast":
+            self.gain = nnx.Param(jnp.ones(()))
+
+    def queries(self, x: Array) -> Array:
+        queries = self.heads(self.query(x))
+        return rms_norm(queries) * self.gain[...].astype(x.dtype) if self.config.style == "fast" else queries
+
+    def keys_and_values(self, x: Array) -> KeysAndValues:
+        keys = self.heads(self.key(x))
+        return rms_norm(keys) if self.config.style == "fast" else keys, self.heads(self.value(x))
+
+    def heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], -1, self.config.head_size)
+
+    def result(self, attended: Array) -> Array:
+        return self.combine(attended.reshape(*attended.shape[:2], -1))
+
+
+class SelfAttention(Attention):
+    def __init__(self, config: TransformerConfig, axes: int, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        if config.relative_distance:
+            shape = (axes, 2 * config.relative_distance + 1, config.head_size)
+            self.relative = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
+
+    def __call__(
+        self, x: Array, pattern: Pattern | None, places: Places, cache: LayerCache | None
+    ) -> tuple[Array, LayerCache | None]:
+        queries, (keys, values) = self.queries(x), self.keys_and_values(x)
+        if places.rotations is not None:
+            queries, keys = rotate(queries, places.rotations), rotate(keys, places.rotations)
+        if self.config.relative_distance:
+            queries, keys = with_relative_terms(queries, keys, self.relative[...], places.coordinates, places.extents)
+
+        if cache is None or pattern is None or (positions := places.positions) is None:
+            return self.result(whole_attention(queries, keys, values, pattern)), cache
+        keys, values = ring.write(cache.keys, keys, positions), ring.write(cache.values, values, positions)
+        held = ring.held(keys, positions)
+        attended = attend(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
+        return self.result(attended), cache._replace(keys=keys, values=values)
+
+
+class CrossAttention(Attention):
+    def __call__(self, x: Array, memory: KeysAndValues, decoding: bool) -> Array:
+        return self.result((attend if decoding else whole_attention)(self.queries(x), *memory, None))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, config: TransformerConfig, shifts: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        bias = config.style == "paper"
+        self.up = linear(config, config.width, config.feed_forward, rngs, bias)
+        self.down = linear(config, config.feed_forward, config.width, rngs, bias, last=True)
+        if config.token_shift:
+            self.shift = nnx.Param(jnp.zeros((shifts, config.width)))
+
+    def __call__(self, x: Array, places: Places, cache: LayerCache | None) -> tuple[Array, LayerCache | None]:
+        if self.config.token_shift:
+            recent = x
+            if cache is not None and places.positions is not None:
+                recent = ring.write(cache.inputs, x, places.positions)
+                cache = cache._replace(inputs=recent)
+            # The factor lets these multiples learn faster than the other parameters that Adam trains.
+            for neighbour, multiple in zip(places.neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
+                x += ring.read(recent, neighbour) * multiple
+        hidden = jax.nn.relu(self.up(x))
+        return self.down(hidden if self.config.style == "paper" else jnp.square(hidden)), cache

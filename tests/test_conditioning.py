@@ -1,0 +1,158 @@
+"""Classes, completion and super-resolution, through the Python calls and the commands."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from skimage.metrics import peak_signal_noise_ratio
+from tiny import CLASSES, SHAPE, call, noise, random_run, write_pictures
+
+import image_transformer as it
+from image_transformer.config_file import replace
+from image_transformer.data.fitting import area_resize
+from image_transformer.model.small_image import shrink
+from image_transformer.pictures import GAP, HEADING, contact_sheet
+from image_transformer.upscaling import bicubic, quality
+
+
+@pytest.fixture(scope="module")
+def class_run(config, tmp_path_factory):
+    settings = {"model.conditioning": "class", "model.label_dropout": 0.2}
+    return it.train(replace(config, settings), tmp_path_factory.mktemp("classes"))
+
+
+@pytest.fixture(scope="module")
+def upscale_run(config, tmp_path_factory):
+    return it.train(replace(config, {"model.conditioning": "small_image"}), tmp_path_factory.mktemp("upscale"))
+
+
+def cells(path, rows, columns):
+    """The images of a sheet that has headings and no row labels."""
+    sheet = np.asarray(Image.open(path))[HEADING:, GAP:]
+    grid = sheet.reshape(rows, len(sheet) // rows, columns, -1, 3)[:, :-GAP, :, :-GAP].swapaxes(1, 2)
+    return grid[:, :, :: grid.shape[2] // SHAPE[0], :: grid.shape[3] // SHAPE[1]]
+
+
+def test_labels_are_names_or_numbers():
+    run = random_run("raster", "class")
+    images = noise(2, run.image_shape)
+    np.testing.assert_array_equal(run.bits(images, labels=["café", "0"]), run.bits(images, labels=np.array([2, 0])))
+    for labels, message in [(None, "needs labels"), ("bea", "'bee'"), (3, "0 to 2"), (-1, "0 to 2"), ([0] * 3, "or 2")]:
+        with pytest.raises(it.UserError, match=message):
+            run.bits(images, labels=labels)
+
+
+def test_label_dropout_trains_the_any_class_in_its_share():
+    model = random_run("raster", "class", label_dropout=0.25).model
+    vectors = model.condition({"labels": np.zeros(4000, int)}, jax.random.key(0)).label
+    assert (vectors == model.labels(model.any_class)).all(1).mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_guidance_extrapolates_from_any_class_to_the_label():
+    run = random_run("raster", "class", label_dropout=0.25)
+    images = run.sample(2, temperature=0, labels=[0, 2], guidance=3)
+    labelled, unlabelled = run.log_probs(images, labels=[0, 2]), run.log_probs(images)
+    guided = unlabelled + 3 * (labelled - unlabelled)
+    np.testing.assert_allclose(np.take_along_axis(guided, images[..., None], -1)[..., 0], guided.max(-1), atol=1e-3)
+    assert (images != run.sample(2, temperature=0, labels=[0, 2])).any()
+
+
+def test_sample_gives_a_labelled_row_for_each_class(class_run, tmp_path):
+    call("sample", class_run.folder.path, "-n", 2, "--out", tmp_path / "all.png")
+    expected = contact_sheet(class_run.sample(6, labels=np.repeat(CLASSES, 2)), CLASSES)
+    np.testing.assert_array_equal(Image.open(tmp_path / "all.png"), expected)
+    call("sample", class_run.folder.path, "-n", 2, "--label", "café", 0, "any", "--out", tmp_path / "some")
+    files = sorted(tmp_path.glob("some/*"))
+    assert [file.name for file in files[::2]] == [
+        "sample-00000-café.png",
+        "sample-00002-ant.png",
+        "sample-00004-any.png",
+    ]
+    np.testing.assert_array_equal([Image.open(f) for f in files], class_run.sample(6, labels=[2, 2, 0, 0, 3, 3]))
+
+
+def test_evaluate_matches_classes_by_name(class_run, tmp_path):
+    images = write_pictures(tmp_path / "some", ["bee/1.png", "café/1.png"])
+    score = it.evaluate(class_run, str(tmp_path / "some"))
+    assert score.given == "class"
+    assert score.bits_per_dim == pytest.approx(class_run.bits(images, labels=[1, 2]).mean())
+    unlabelled = it.evaluate(class_run, str(tmp_path / "some/bee"))
+    assert (unlabelled.given, unlabelled.bits_per_dim) == (None, pytest.approx(class_run.bits(images[:1]).mean()))
+    write_pictures(tmp_path / "some", ["wasp/1.png"])
+    with pytest.raises(it.UserError, match="no class 'wasp'"):
+        it.evaluate(class_run, str(tmp_path / "some"))
+
+
+def test_training_a_class_model_needs_labels(class_run, tmp_path):
+    np.save(tmp_path / "bare.npy", noise(9))
+    with pytest.raises(it.UserError, match="needs labels"):
+        it.train(replace(class_run.config, {"data.source": str(tmp_path / "bare.npy")}), tmp_path / "run")
+
+
+@pytest.mark.parametrize("family", ["paper_2d", "wavefront"])
+def test_completion_keeps_the_top_and_draws_the_rest_given_it(family):
+    run = random_run(family, "none")
+    images = noise(2, run.image_shape)
+    completed = run.complete(images, keep_rows=2, temperature=0)
+    np.testing.assert_array_equal(completed[:, :2], images[:, :2])
+    np.testing.assert_array_equal(completed[:, 2:], run.log_probs(completed).argmax(-1)[:, 2:])
+    images[:, 2:] = 0
+    np.testing.assert_array_equal(run.complete(images, keep_rows=2, temperature=0), completed)
+    with pytest.raises(it.UserError, match="from 0 to 4"):
+        run.complete(images, keep_rows=5)
+
+
+def test_complete_shows_several_completions_of_a_users_picture(run, tmp_path, capsys):
+    image = noise(1)
+    write_pictures(tmp_path, ["mine.png"], image.repeat(3, 1).repeat(3, 2))
+    call("complete", run.folder.path, tmp_path / "mine.png", "--keep-rows", 2, "-n", 2, "--out", tmp_path / "out.png")
+    assert "is 18 x 12, so it is cropped in the centre and resized to 6 x 4" in capsys.readouterr().err
+    (row,) = cells(tmp_path / "out.png", 1, 4)
+    np.testing.assert_array_equal(row[:, :2], image[:, :2].repeat(4, 0))
+    np.testing.assert_array_equal(row[3], image[0])
+    assert (row[1] != row[2]).any()
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_training_pairs_are_area_down_sampled(factor):
+    image = noise(1, (6, 12, 3))
+    np.testing.assert_array_equal(shrink(image, factor)[0], area_resize(image[0], 6 // factor, 12 // factor))
+
+
+def test_upscale_shows_input_bicubic_samples_and_any_truth(upscale_run, tmp_path, capsys):
+    truth, small = noise(1), noise(1, (2, 3, 3), seed=1)
+    write_pictures(tmp_path, ["large.png", "small.png"], [truth[0], small[0]])
+    pictures = [tmp_path / "large.png", tmp_path / "small.png"]
+    call("upscale", upscale_run.folder.path, *pictures, "-n", 2, "--out", tmp_path / "out.png")
+    said = capsys.readouterr().err
+    assert "large.png is taken as the truth" in said
+    assert "small.png" not in said
+
+    sheet, sources = cells(tmp_path / "out.png", 2, 5), np.concatenate([shrink(truth, 2), small])
+    np.testing.assert_array_equal(sheet[:, 0, ::2, ::2], sources)
+    np.testing.assert_array_equal(sheet[:, 1], bicubic(sources, 2))
+    np.testing.assert_array_equal(sheet[:, 2:4].reshape(4, *SHAPE), upscale_run.upscale(sources.repeat(2, 0)))
+    np.testing.assert_array_equal(sheet[:, 4], [truth[0], np.full(SHAPE, 255)])
+    with pytest.raises(SystemExit, match="Use upscale"):
+        call("sample", upscale_run.folder.path, "--out", tmp_path / "none.png")
+
+
+def test_the_quality_figures():
+    truths = noise(2, (8, 8, 3)) // 2
+    flat = shrink(truths, 2).repeat(2, 1).repeat(2, 2)
+    assert quality(flat, truths, shrink(truths, 2)).consistency == 0
+    assert quality(flat + 51, truths, shrink(truths, 2)).consistency == pytest.approx(0.04)
+    assert quality(truths, truths, shrink(truths, 2)).ssim == pytest.approx(1)
+    expected = np.mean([peak_signal_noise_ratio(truth, result) for truth, result in zip(truths, flat, strict=True)])
+    assert quality(flat, truths, shrink(truths, 2)).psnr == pytest.approx(expected)
+
+
+def test_evaluate_adds_those_figures_beside_bicubics(upscale_run, data, capsys):
+    capsys.readouterr()
+    call("evaluate", upscale_run.folder.path, "--json", "--temperature", 0)
+    printed, truths = json.loads(capsys.readouterr().out)["upscaling"], np.load(data / "test.npz")["image"]
+    sources = shrink(truths, 2)
+    assert printed["model"] == vars(quality(upscale_run.upscale(sources, 0), truths, sources))
+    assert printed["bicubic"] == vars(quality(bicubic(sources, 2), truths, sources))
