@@ -84,7 +84,7 @@ def test_the_patterns_are_the_documented_ones():
 
 def test_relative_terms_equal_a_look_up_by_offset():
     rng, coordinates = np.random.default_rng(0), np.indices((3, 6)).reshape(2, -1).T
-    (queries, keys, values), tables = rng.normal(size=(3, 1, 18, 1, 4)), rng.normal(size=(2, 5, 4))
+    (queries, keys, values), tables = rng.standard_normal((3, 1, 18, 1, 4), "f"), rng.standard_normal((2, 5, 4), "f")
     row, column = np.moveaxis((coordinates - coordinates[:, None]).clip(-2, 2) + 2, -1, 0)
     scores = np.einsum("qd,qkd->qk", queries[0, :, 0], keys[0, :, 0] + tables[0, row] + tables[1, column]) / 2
     attended = attend(*with_relative_terms(queries, keys, tables, coordinates, (3, 6)), values, None)
