@@ -1,9 +1,7 @@
 """The commands. Each imports JAX only once its arguments have been checked."""
 
 import argparse
-import ctypes
 import json
-import platform
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,8 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import image_transformer as it
+from image_transformer import process
 from image_transformer.config_file import parse_override
-from image_transformer.errors import UserError
+from image_transformer.errors import UserError, require
 
 
 def train(args: argparse.Namespace) -> None:
@@ -30,7 +29,7 @@ def train(args: argparse.Namespace) -> None:
     name = args.experiment.stem if args.experiment else "quickstart"
     if args.data:
         name += "-" + re.sub(r"\W+", "-", Path(args.data).absolute().stem)
-    it.train(config, args.out or Path("runs", name), args.init_from)
+    it.train(config, args.out or Path("runs", name), args.init_from, args.profile)
 
 
 def evaluate(args: argparse.Namespace) -> None:
@@ -43,6 +42,19 @@ def draw(args: argparse.Namespace) -> None:
     from image_transformer import drawing_commands
 
     getattr(drawing_commands, args.name)(args)
+
+
+def benchmark(args: argparse.Namespace) -> None:
+    config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
+    require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
+    from image_transformer.benchmark import benchmark
+
+    line = (
+        "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "
+        "peak {peak_memory_mb:6,.0f} MB   {matrix_share:5.1%} of the matrix rate of {device}"
+    )
+    for row in benchmark(config, args.jobs, args.batch_sizes, args.seconds):
+        print(json.dumps(row) if args.json else line.format(**row), flush=True)
 
 
 class Parser(argparse.ArgumentParser):
@@ -70,6 +82,7 @@ def parser() -> Parser:
     add("--seed", type=int, metavar="N")
     add("--init-from", metavar="RUN", help="start from this run's model and weights")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.width=128")
+    add("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
 
     add = command("evaluate", evaluate, "Measure exact bits/dim.").add_argument
     add("run", metavar="RUN")
@@ -104,20 +117,22 @@ def parser() -> Parser:
             add("--guidance", type=float, default=1.0, metavar="G", help="above 1, follow the label more closely")
         add("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width, other than the run's")
         add("--seed", type=int, default=0, metavar="N")
+
+    add = command("benchmark", benchmark, "Time an experiment's model on random images.").add_argument
+    add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
+    jobs = ["train", "score", "sample", "complete"]
+    add("--jobs", nargs="+", choices=jobs, default=jobs[:3], metavar="JOB", help=f"of {', '.join(jobs)}")
+    add("--batch-sizes", type=int, nargs="+", metavar="N", help="(default: a few that suit the device)")
+    add("--seconds", type=float, default=4, help="to time each row for, at least (default: 4)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.size=64")
+    add("--json", action="store_true", help="print one JSON object for each row")
     return root
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise each step on a CPU spends a third of its time in page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     args = parser().parse_args(arguments)
-    keep_freed_memory()
+    process.keep_freed_memory()
+    process.keep_compiled_programs()
     try:
         args.command(args)
     except (UserError, OSError) as error:

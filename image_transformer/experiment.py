@@ -30,7 +30,7 @@ from image_transformer.training.trainer import Trainer
 from image_transformer.upscaling import beside_bicubic
 
 
-def train(config: Config, out: str | Path, init_from: str | Path | None = None) -> Run:
+def train(config: Config, out: str | Path, init_from: str | Path | None = None, profile: bool = False) -> Run:
     """Train in the folder `out`, or resume there, starting from another run's weights if one is named."""
     devices.use_cores()
     parent = load(init_from) if init_from else None
@@ -62,7 +62,10 @@ def train(config: Config, out: str | Path, init_from: str | Path | None = None) 
         with replacing(folder.path / TRAINED_ON) as partial:
             np.save(partial, splits["train"].hashes)
         say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
-        Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim").fit(folder)
+        trainer = Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim")
+        if profile:
+            trainer.trace(folder.path / "tensorboard")
+        trainer.fit(folder)
         run = load(out)
         report(run, dataset, validation)
     return run

@@ -1,9 +1,14 @@
-"""Files that are either as they were or complete, whenever the process dies."""
+"""Where caches go, and files that are either as they were or complete whenever the process dies."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "image-transformer")
+    return Path(os.environ.get("IMAGE_TRANSFORMER_CACHE") or default).expanduser()
 
 
 @contextmanager

@@ -56,7 +56,8 @@ class Run:
         self.image_shape = model.order.image_shape
         self.classes = tuple(classes) if config.model.conditioning == "class" else ()
         self.label_names = self.classes + (ANY,) * (config.model.label_dropout > 0)
-        graph, self._weights = split(model)
+        graph, weights = split(model)
+        self._weights = devices.replicate(weights)
 
         def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
             return jax.jit(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))

@@ -70,7 +70,7 @@ def test_the_cache_follows_its_source_and_keeps_one_state(tmp_path, monkeypatch)
     other = write_pictures(file.parent, ["a.bmp"], noise(1, seed=1))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))  # the same size and date
     np.testing.assert_array_equal(open_dataset(config).given["all"][:]["images"], other)
-    assert len(list(tmp_path.glob("cache/*/*"))) == 1
+    assert len(list(tmp_path.glob("cache/data/*/*"))) == 1
 
 
 def test_an_interrupted_build_leaves_nothing_to_be_found():

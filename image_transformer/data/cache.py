@@ -9,12 +9,9 @@ from typing import BinaryIO
 
 import filelock
 
+from image_transformer.files import cache_root
+
 VERSION = 1  # raise it whenever the same source would now give other pixels
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "image-transformer")
-    return Path(os.environ.get("IMAGE_TRANSFORMER_CACHE") or default).expanduser()
 
 
 def short_hash(text: str) -> str:
@@ -23,7 +20,7 @@ def short_hash(text: str) -> str:
 
 def cached(source: str, stamp: str, kind: str, write: Callable[[BinaryIO], object]) -> Path:
     """The file of this kind for the source as it now is. Those of its earlier states are deleted."""
-    home = cache_root() / short_hash(source)
+    home = cache_root() / "data" / short_hash(source)
     path = home / short_hash(stamp) / short_hash(kind)
     if path.exists():
         return path

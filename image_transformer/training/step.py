@@ -30,12 +30,13 @@ def scored_item(config: OptimizerConfig) -> str:
 
 
 def initial_state(weights: Weights, config: OptimizerConfig) -> State:
-    def build(weights: Weights) -> State:
-        optimizer = make_optimizer(config, total_steps=1).init(weights)
-        return {"weights": weights, scored_item(config): weights, "optimizer": optimizer}
+    return jax.jit(state_from, static_argnums=1, out_shardings=devices.sharding())(weights, config)
 
-    # Copies, since the step overwrites its input.
-    return jax.jit(lambda w: jax.tree.map(jnp.copy, build(w)), out_shardings=devices.sharding())(weights)
+
+def state_from(weights: Weights, config: OptimizerConfig) -> State:
+    optimizer = make_optimizer(config, total_steps=1).init(weights)
+    state = {"weights": weights, scored_item(config): weights, "optimizer": optimizer}
+    return jax.tree.map(jnp.copy, state)  # the step overwrites its input
 
 
 def make_step(graph: nnx.GraphDef, train: TrainConfig, config: OptimizerConfig) -> Step:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from statistics import fmean
 
 import jax
@@ -20,7 +21,7 @@ from image_transformer.training import checkpoints
 from image_transformer.training.batches import Batches, Examples
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import MetricsWriter
-from image_transformer.training.step import State, initial_state, make_step, scored_item, split
+from image_transformer.training.step import State, Weights, initial_state, make_step, scored_item, split
 
 LOGGED_STEPS = 100  # about how many rows a run's metrics have
 DIVERGED = "is not finite at step {}. Lower the learning rates; earlier checkpoints are untouched."
@@ -39,7 +40,8 @@ class Trainer:
         metric: str,
     ) -> None:
         self.validation, self.config, self.optimizer, self.metric = validation, config, optimizer, metric
-        graph, self.initial_weights = split(model)
+        graph, weights = split(model)
+        self.initial_weights = devices.replicate(weights)
         self.batches = Batches(training, config.batch_size, config.seed)
         self.step = make_step(graph, config, optimizer)
         self.losses = jax.jit(lambda weights, batch: nnx.merge(graph, weights).loss(batch))
@@ -86,7 +88,7 @@ class Trainer:
                     rate = len(losses) * config.batch_size / (now - last_row)
                     row = {f"train_{self.metric}": mean, "images_per_s": rate, "seconds": now - started}
                     if step in validated:
-                        row[f"validation_{self.metric}"] = self.validate(state)
+                        row[f"validation_{self.metric}"] = self.validate(state[scored_item(self.optimizer)])
                     metrics.write(step, row)
                     bar.set_postfix_str(f"{rate:,.1f} images/s, {mean:.3f} {self.unit}", refresh=False)
                     last_row, losses = time.perf_counter(), []
@@ -105,12 +107,11 @@ class Trainer:
     def compile(self) -> None:
         """Take one step on a state that is thrown away, so that no later timing includes compilation."""
         start = time.perf_counter()
-        state, _ = self.step(initial_state(self.initial_weights, self.optimizer), self.batches(0), 0, 1)
-        self.validate(state, self.config.batch_size)
+        self.seconds_per_step(0, at_least=1)
+        self.validate(self.initial_weights, self.config.batch_size)
         say(f"Compiled in {time.perf_counter() - start:.0f} s.")
 
-    def validate(self, state: State, limit: float = math.inf) -> float:
-        weights = state[scored_item(self.optimizer)]
+    def validate(self, weights: Weights, limit: float = math.inf) -> float:
         losses = devices.in_batches(
             lambda indices: self.losses(weights, devices.shard(self.validation[indices])),
             int(min(len(self.validation), limit)),
@@ -118,21 +119,32 @@ class Trainer:
         )
         return float(np.concatenate(list(losses)).mean(dtype=np.float64))
 
-    def steps_that_fit(self) -> int:
-        """Time a few steps and a validation. However slow validation is, training gets half the time."""
-        budget = 60 * self.config.minutes
-        state = initial_state(self.initial_weights, self.optimizer)
+    def seconds_per_step(self, seconds: float, at_least: int = 2) -> float:
+        """Take steps for about this long, as the loop does, on a state that is thrown away."""
+        state = jax.block_until_ready(initial_state(self.initial_weights, self.optimizer))
         losses: list[jax.Array] = []
         start = time.perf_counter()
-        while len(losses) < 2 or time.perf_counter() - start < min(budget / 30, 10):
+        while len(losses) < at_least or time.perf_counter() - start < seconds:
             state, loss = self.step(state, self.batches(len(losses)), len(losses), len(losses) + 1)
             losses.append(loss)
             jax.block_until_ready(losses[-2:-1])
         jax.block_until_ready(state)
-        stepped = time.perf_counter()
-        self.validate(state)
-        validating = self.config.validations * (time.perf_counter() - stepped)
-        steps = max(1, int(max(budget - validating, budget / 2) * len(losses) / (stepped - start)))
+        return (time.perf_counter() - start) / len(losses)
+
+    def trace(self, directory: Path) -> None:
+        self.seconds_per_step(0, at_least=1)
+        with jax.profiler.trace(directory, create_perfetto_trace=True):
+            self.seconds_per_step(0, at_least=5)
+        say(f"Traced five steps into {directory / 'plugins/profile'}.")
+
+    def steps_that_fit(self) -> int:
+        """However slow validation is, training gets half the time."""
+        budget = 60 * self.config.minutes
+        step_seconds = self.seconds_per_step(min(budget / 30, 10))
+        start = time.perf_counter()
+        self.validate(self.initial_weights)
+        validating = self.config.validations * (time.perf_counter() - start)
+        steps = max(1, int(max(budget - validating, budget / 2) / step_seconds))
         say(f"{steps:,} steps fit into {self.config.minutes:g} minutes.")
         return steps
 

@@ -1,0 +1,121 @@
+"""How fast an experiment trains, scores and draws, through the same code as the commands, on random images."""
+
+import math
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from image_transformer import devices
+from image_transformer.config import Config
+from image_transformer.data.dataset import Split
+from image_transformer.layers.attention import keys_seen
+from image_transformer.model.image_model import ImageModel
+from image_transformer.model.small_image import shrink
+from image_transformer.process import keep_freed_memory
+from image_transformer.run import Run
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.step import split
+from image_transformer.training.trainer import Trainer
+
+CLASSES = "0123456789"
+
+
+def benchmark(config: Config, jobs: Sequence[str], counts: Sequence[int] | None, seconds: float) -> Iterator[dict]:
+    """A row for each job and batch size. Each runs in a new process, so its compilation and memory are its own."""
+    fresh = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, fresh, start_process, max_tasks_per_child=1) as pool:
+        platform, device, peak_rate = pool.submit(describe_machine, config.model.precision).result()
+        training, drawing = (4, [1, 16, 64]) if platform == "cpu" else (32, [1, 256, 2048])
+        usual = {"train": sorted({training, config.train.batch_size}), "score": drawing[1:2], "sample": drawing}
+        for job in jobs:
+            for count in counts or usual.get(job, drawing[1:2]):
+                row, operations = pool.submit(measure, config, job, count, seconds).result()
+                yield row | {"matrix_share": operations * row["images_per_s"] / peak_rate, "device": device}
+
+
+def start_process() -> None:
+    keep_freed_memory()
+    jax.config.update("jax_enable_compilation_cache", False)
+    devices.use_cores()
+
+
+def describe_machine(precision: str) -> tuple[str, str, float]:
+    """The platform, the devices, and the operations per second that they reach in large matrix products."""
+    side, count = 1024 if devices.platform() == "cpu" else 8192, jax.local_device_count()
+    random = np.random.default_rng(0).standard_normal((count, side, side), np.float32)
+    matrices, multiply = devices.shard(random.astype(devices.compute_dtype(precision))), jax.jit(jnp.matmul)
+    fastest = min(timed(lambda: multiply(matrices, matrices).block_until_ready()) for _ in range(50))
+    return devices.platform(), devices.describe(), 2 * count * side**3 / fastest
+
+
+def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[str, Any], float]:
+    """The row, and the operations that one image needs."""
+    data = config.data
+    shape = (data.size or 32, data.width or data.size or 32, data.channels or 3)
+    model = ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES))
+    images = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
+    examples = replace(Split.of(images), labels=np.arange(count, dtype=np.int32) % len(CLASSES))
+
+    if job == "train":
+        train = replace(config.train, batch_size=count)
+        trainer = Trainer(model, examples, examples, train, config.optimizer, "bits_per_dim")
+        first = timed(lambda: trainer.seconds_per_step(0, at_least=1))
+        each = trainer.seconds_per_step(seconds)
+    else:
+        run, given = Run(model, config, RunFolder(""), 0, CLASSES), dict[str, Any]()
+        if run.classes:
+            given["labels"] = examples.labels
+        if config.model.conditioning == "small_image":
+            given["sources"] = shrink(images, config.model.upscale_factor)
+        call = {
+            "score": lambda: run.bits(images, **given),
+            "sample": lambda: run.sample(count, **given),
+            "complete": lambda: run.complete(images, shape[0] // 2, **given),
+        }[job]
+        first, times = timed(call), [timed(call)]
+        while sum(times) < seconds:
+            times.append(timed(call))
+        each = sum(times) / len(times)
+
+    row = {"job": job, "batch": count, "images_per_s": count / each, "seconds": each}
+    row |= {"compile_seconds": max(first - each, 0), "peak_memory_mb": peak_bytes() / 1e6}
+    return row, forward_operations(model) * (3 if job == "train" else 1)
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def peak_bytes() -> int:
+    """Of one accelerator, or on a CPU of the whole process."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def forward_operations(model: ImageModel) -> float:
+    """Multiplications and additions in one image's linear maps and attention. Hidden scores do not count."""
+    config, tokens = model.config, len(model.order)
+    encoded = len(model.encoder.order) if config.encoder_layers else 0
+    products = 0
+    for path, weight in jax.tree.leaves_with_path(split(model)[1]):
+        names = [entry.key for entry in path]
+        in_encoder = "encoder" in names or ("cross_attention" in names and names[-2] in ("key", "value"))
+        products += math.prod(weight.shape) * (encoded if in_encoder else tokens) * (names[-1] == "kernel")
+    pairs = encoded * (config.encoder_layers * encoded + config.layers * tokens)
+    for pattern in model.layout.patterns:
+        visible = keys_seen(pattern, tokens)[1]
+        pairs += int(visible.reshape(-1, visible.shape[-1])[:tokens].sum())
+    return 2.0 * (products + 2 * pairs * config.heads * config.head_size)
