@@ -70,6 +70,7 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
         train = replace(config.train, batch_size=count)
         trainer = Trainer(model, examples, examples, train, config.optimizer, "bits_per_dim")
         first = timed(lambda: trainer.seconds_per_step(0, at_least=1))
+        trainer.seconds_per_step(0, at_least=3)  # the first few steps also claim memory
         each = trainer.seconds_per_step(seconds)
     else:
         run, given = Run(model, config, RunFolder(""), 0, CLASSES), dict[str, Any]()

@@ -6,6 +6,7 @@ import difflib
 import math
 import tomllib
 from collections.abc import Iterable, Iterator
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -95,8 +96,9 @@ def checked(key: str, value: Any, kind: Any) -> Any:
         )
         return value
     kind, *optional = get_args(kind) or (kind,)
-    if kind is float and type(value) is int:
-        value = float(value)
+    # What Python callers have at hand: paths, NumPy's numbers, and whole numbers for real ones.
+    if isinstance(value, {str: Path, int: Integral, float: Real}.get(kind, ())) and not isinstance(value, bool):
+        value = kind(value)
     fits = type(value) is kind and (kind is not float or math.isfinite(value))
     require(fits or (optional and value is None), f"{key} must be {NOUNS[kind]}, not {value!r}.")
     return value
@@ -107,6 +109,10 @@ def nearest(word: Any, choices: Iterable[str]) -> str:
 
 
 def nearest_key(key: str, known: Iterable[str]) -> str:
-    """By the last part alone, since a key is often put in the wrong section or in none."""
-    by_name = {other.split(".")[-1]: other for other in known}
-    return by_name[nearest(key.split(".")[-1], by_name)]
+    """The last part counts for most, since a key is often put in the wrong section or in none."""
+
+    def likeness(other: str) -> tuple[float, ...]:
+        pairs = (key.split(".")[-1], other.split(".")[-1]), (key, other)
+        return tuple(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max(known, key=likeness)

@@ -35,6 +35,10 @@ def compute_dtype(precision: str) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if precision == "mixed" and platform() != "cpu" else jnp.float32)
 
 
+def has_bfloat16() -> bool:
+    return float(getattr(jax.local_devices()[0], "compute_capability", "inf")) >= 8
+
+
 def describe() -> str:
     return f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
 

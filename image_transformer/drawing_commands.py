@@ -46,7 +46,12 @@ def complete(args: Namespace) -> None:
     batches = run.draw_in_batches(images, args.keep_rows, sampling, args.seed, args.label, guidance=args.guidance)
     kept = pictures.copy()
     kept[:, args.keep_rows :] = 128
-    write(args, run, batches, len(images), [""] * len(pictures), Comparison({"kept": kept}, {"original": pictures}))
+    before = {"kept": kept}
+    if run.config.model.conditioning == "small_image":
+        say("This is a super-resolution run, so it is also given the whole picture, shrunk.")
+        factor = run.config.model.upscale_factor
+        before["given"] = shrink(pictures, factor).repeat(factor, 1).repeat(factor, 2)
+    write(args, run, batches, len(images), [""] * len(pictures), Comparison(before, {"original": pictures}))
 
 
 def upscale(args: Namespace) -> None:
@@ -69,8 +74,12 @@ def load_for(args: Namespace) -> Run:
     out = args.out.resolve()
     for name in getattr(args, "images", ()):
         path = Path(name).resolve()
-        overwrites = path == out or (path.parent == out and path.name.startswith("sample-"))
-        require(not overwrites, f"--out {args.out} would overwrite the input {name}. Choose another.")
+        overwrites = (
+            path == out
+            or (path in out.parents and out.exists())
+            or (path.parent == out and path.name.startswith("sample-"))
+        )
+        require(not overwrites, f"--out {args.out} would overwrite some of the input {name}. Choose another.")
     run = load(args.run)
     require(not args.size or len(args.size) <= 2, "--size takes a side, or a height and a width.")
     return run.resized(args.size[0], args.size[-1]) if args.size else run

@@ -3,9 +3,11 @@
 import io
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
+from image_transformer.config import DataConfig
 from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
@@ -50,7 +52,7 @@ class Score:
 
 def evaluate(
     run: Run,
-    data: str | None = None,
+    data: str | Path | None = None,
     split: str | None = None,
     limit: int | None = None,
     batch_size: int | None = None,
@@ -59,33 +61,51 @@ def evaluate(
 ) -> Score:
     """Exact bits/dim on a split, or on its first `limit` images.
 
-    The default is the test split of the run's own data. Other data is brought to the run's image shape, and is
-    scored whole if it has no splits and the run saw none of it. A super-resolution run also upscales some of the
+    The default is the test split of the run's own data. Other data is brought to the run's image shape; if it
+    has no splits, all of it that the run was not trained on is scored. A super-resolution run also upscales some of the
     images at `temperature`.
     """
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
-    config = run.config.data
-    if data and data != config.source:
-        config = replace(config, source=data, train_split=None, validation_split=None, test_split=None)
-    name = split and SPLIT_NAMES.get(split.lower(), split)
-    if name not in (None, "all", *SPLITS):
-        require(config.source.startswith("tfds:"), f"The split is train, validation, test or all, not {split!r}.")
-        config = replace(config, test_split=name)
-    dataset = open_dataset(config, run.image_shape)
-    if config == run.config.data and dataset.fingerprint != run.folder.record["data"]["fingerprint"]:
-        say(f"{dataset.source} has changed since the run was trained on it.")
-
-    trained_on = np.load(run.folder.path / TRAINED_ON)
-    unseen = "all" in dataset.given and not np.isin(dataset.given["all"].hashes, trained_on).any()
-    name = name or ("all" if unseen else "test")
-    images = dataset.split(name if name in ("all", *SPLITS) else "test").subset(slice(limit))
-    if (seen := np.isin(images.hashes, trained_on).sum()) and name != "train":
+    dataset, name, images = pick_images(run, str(data) if data else None, split)
+    images = images.subset(slice(limit))
+    if (seen := trained_on(run, images).sum()) and split != "train":
         say(f"{seen:,} of these images are also among those that the run was trained on.")
     result = score(run, dataset, name, images, batch_size)
     if run.config.model.conditioning == "small_image" and upscale_images:
         return replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:]["images"], temperature))
     return result
+
+
+def pick_images(run: Run, data: str | None, split: str | None) -> tuple[Dataset, str, Split]:
+    config = run.config.data
+    if data and data not in (config.source, config.source.rpartition(":")[0]):  # with or without a TFDS version
+        config = replace(config, source=data, train_split=None, validation_split=None, test_split=None)
+    name = SPLIT_NAMES.get(split.lower(), split) if split else "test"
+    if name not in ("all", *SPLITS):
+        require(config.source.startswith("tfds:"), f"The split is train, validation, test or all, not {split!r}.")
+        config, name = replace(config, test_split=name), "test"
+    dataset = open_dataset(config, run.image_shape)
+    changed = dataset.fingerprint != run.folder.record["data"]["fingerprint"]
+    if changed and config == run.config.data:
+        say(f"{dataset.source} has changed since the run was trained on it.")
+    elif changed and "all" in dataset.given and not split:
+        seen = trained_on(run, dataset.given["all"])
+        require(not seen.all(), f"The run was trained on every image of {data}. To score them anyway, use --split all.")
+        if seen.any():
+            say(f"The run was trained on {seen.sum():,} of these images. They are left out; --split all scores them.")
+        return dataset, "all not trained on" if seen.any() else "all", dataset.given["all"].subset(~seen)
+    return dataset, split_title(config, dataset, name), dataset.split(name)
+
+
+def trained_on(run: Run, images: Split) -> np.ndarray:
+    return np.isin(images.hashes, np.load(run.folder.path / TRAINED_ON))
+
+
+def split_title(config: DataConfig, dataset: Dataset, name: str) -> str:
+    """What a figure calls its images, so that none is mistaken for a figure on an official split."""
+    carved = name not in dataset.given and name != "train"
+    return f"{name}, carved out" if carved else getattr(config, f"{name}_split", None) or name
 
 
 def score(run: Run, dataset: Dataset, split: str, images: Split, batch_size: int | None = None) -> Score:

@@ -14,7 +14,7 @@ from image_transformer.config import Config
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
-from image_transformer.evaluation import TRAINED_ON, png_bits_per_dim, score
+from image_transformer.evaluation import TRAINED_ON, png_bits_per_dim, score, split_title, trained_on
 from image_transformer.files import replacing
 from image_transformer.layers.attention import uses_cudnn
 from image_transformer.messages import say
@@ -53,14 +53,18 @@ def train(config: Config, out: str | Path, init_from: str | Path | None = None, 
             "images": {name: len(images) for name, images in splits.items()},
         }
     }
+    seen = splits["train"].hashes
     if parent:
         take_weights(model, parent)
+        seen = np.union1d(seen, np.load(parent.folder.path / TRAINED_ON))
+        if leaked := trained_on(parent, validation).sum():
+            say(f"{init_from} was trained on {leaked:,} of the validation images, so their score will look too good.")
         facts["init_from"] = {"run": str(parent.folder.path.resolve()), "step": parent.step}
 
     folder = RunFolder(out)
     with folder.claim(config, facts):
         with replacing(folder.path / TRAINED_ON) as partial:
-            np.save(partial, splits["train"].hashes)
+            np.save(partial, seen)
         say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
         trainer = Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim")
         if profile:
@@ -76,7 +80,7 @@ def report(run: Run, dataset: Dataset, validation: Split) -> None:
     figure = Figure(figsize=(6.4, 4), dpi=130, layout="constrained")
     plot_curves(read_metrics(run.folder.path), figure.subplots())
     figure.savefig(curve)
-    print(f"Model:   {score(run, dataset, 'validation', validation)}")
+    print(f"Model:   {score(run, dataset, split_title(run.config.data, dataset, 'validation'), validation)}")
     print(f"PNG:     {png_bits_per_dim(validation[:]['images']):.4f} bits/dim on the same images")
     print(f"Curve:   {curve}", flush=True)
     first_samples(run, validation).save(samples)

@@ -83,5 +83,12 @@ def save_images(
         # The number comes first, so that the files sort in the order of the array.
         endings = [re.sub(r"[^\w.]+", "-", f" {label}")[:80].rstrip("-") for label in labels] or [""]
         digits = max(5, len(str(shape[0])))
+
+        def name(index: int) -> str:
+            return f"sample-{index:0{digits}}{endings[index * len(endings) // shape[0]]}.png"
+
+        earlier = {file.name for file in path.glob("sample-*.png")}
+        earlier.difference_update(map(name, range(shape[0])))
+        require(not earlier, f"{path} holds other samples, which would be mixed with these. Choose another --out.")
         for index, image in enumerate(images):
-            to_picture(image).save(path / f"sample-{index:0{digits}}{endings[index * len(endings) // shape[0]]}.png")
+            to_picture(image).save(path / name(index))

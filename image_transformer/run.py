@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import jax
@@ -176,7 +177,11 @@ class Run:
             labels = np.arange(count) % len(self.classes)
         arrays = self._inputs(images, labels, sources) | {"numbers": np.arange(count)}
         settings = (keep_rows, np.uint32(seed), sampling, None if guidance == 1 else float(guidance))
-        return self._map(self._draw, picker(arrays), count, batch_sizes.for_drawing(self.model), *settings)
+        return self._map(self._draw, picker(arrays), count, self._drawing_batch, *settings)
+
+    @cached_property
+    def _drawing_batch(self) -> int:
+        return batch_sizes.for_drawing(self.model)
 
     def _map(
         self,

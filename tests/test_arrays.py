@@ -48,6 +48,7 @@ def test_grey_arrays_are_mapped_where_they_lie(tmp_path, save):
     [
         ({"label": [1, 0, 1], "label_names": ["ant", "bee"]}, ["bee", "ant", "bee"]),
         ({"labels": ["bee", "ant", "bee"]}, ["bee", "ant", "bee"]),
+        ({"labels": ["é".encode(), b"a", b"a"]}, ["é", "a", "a"]),
         ({"y": [[10], [2], [-1]]}, ["10", "2", None]),
         ({"Y": np.eye(3)[[2, 0, 1]]}, ["2", "0", "1"]),
         ({"target": [0.5, 1.2, 3]}, [None] * 3),
@@ -70,6 +71,7 @@ def test_keys_may_name_splits(tmp_path):
     [
         ({"image": IMAGES / 64 - 2}, r"float64 from -2 to 1\.98"),
         ({"image": IMAGES / 255 - 0.5}, r"from -0\.5 to 0\.5"),
+        ({"image": IMAGES.astype(int) // 16}, "from 0 to 15"),
         ({"image": IMAGES * np.nan}, "nan"),
         ({"image": IMAGES.astype(np.uint16) * 16}, "from 0 to 4080"),
         ({"image": IMAGES.astype(object)}, "never unpickled"),

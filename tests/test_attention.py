@@ -66,6 +66,12 @@ def test_fast_attention_equals_dense(kernel, pattern, length):
     assert_equals_dense(kernel, pattern, length, jnp.float32, 2e-5)
 
 
+@pytest.mark.parametrize("name", ["window", "1D ragged", "2D ragged", "full"])
+def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
+    monkeypatch.setattr("image_transformer.layers.attention.SCORE_BYTES", 0)
+    assert_equals_dense(blocked_attention, *CASES[name], jnp.float32, 2e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("pattern", "length"), (CASES | PAPER_SIZES).values(), ids=CASES | PAPER_SIZES)
 def test_cudnn_attention_equals_dense(pattern, length):

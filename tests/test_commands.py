@@ -37,6 +37,13 @@ def test_sample_writes_an_array_a_folder_or_a_sheet(run, tmp_path):
     np.testing.assert_array_equal(Image.open(tmp_path / "sheet.png"), labelled)
 
 
+def test_samples_are_not_mixed_with_earlier_ones(run, tmp_path):
+    for count in (2, 3):
+        call("sample", run.folder.path, "--out", tmp_path, "-n", count)
+    with pytest.raises(SystemExit, match="holds other samples"):
+        call("sample", run.folder.path, "--out", tmp_path, "-n", 2)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_sheet_enlarges_without_smoothing(channels):
     images = noise(2, (32, 32, channels))

@@ -12,6 +12,7 @@ from image_transformer.config_file import parse_override, settings_of, tables_of
     ("override", "message"),
     [
         ("model.widht=8", "Did you mean model.width"),
+        ("data.widht=8", "Did you mean data.width"),
         ("batch_size=8", "Did you mean train.batch_size"),
         ("train.learning_rate=0.1", "Did you mean optimizer.learning_rate"),
         ("model=3", "no setting 'model'"),

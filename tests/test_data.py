@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tiny import SHAPE, noise, write_pictures
+from tiny import SHAPE, noise, write_pictures, write_splits
 
 import image_transformer as it
 from image_transformer import UserError
@@ -93,9 +93,24 @@ def test_a_folder_smaller_than_a_batch_trains_moves_and_is_scored_without_a_leak
 
     moved = (tmp_path / "mine").rename(tmp_path / "moved")
     again = it.evaluate(run, str(moved))
-    assert (again.split, again.images, again.bits_per_dim) == ("test", 1, own.bits_per_dim)
+    assert (again.split, again.images, again.bits_per_dim) == ("test, carved out", 1, own.bits_per_dim)
     assert it.train(with_settings(config, {"data.source": str(moved)}), tmp_path / "run").step == run.step
     assert it.evaluate(run, str(moved), "all").bits_per_dim == pytest.approx(run.bits(images).mean())
+
+
+def test_only_images_that_a_run_or_its_parent_never_saw_are_scored(run, config, data, tmp_path):
+    other = write_splits(tmp_path / "other", validation=2, test=2, train=4)
+    child = it.train(with_settings(config, {"data.source": other}), tmp_path / "child", run.folder.path)
+    np.save(tmp_path / "mixed.npy", np.concatenate([noise(30, seed=9), np.load(data / "train.npz")["image"][-1:]]))
+    for scorer in (run, child):
+        score = it.evaluate(scorer, tmp_path / "mixed.npy")
+        assert (score.split, score.images) == ("all not trained on", 30)
+
+
+def test_a_carved_split_is_the_same_at_any_size(tmp_path):
+    np.save(tmp_path / "images.npy", noise(100, (8, 8, 3)))
+    native, small = (open_dataset(DataConfig(str(tmp_path / "images.npy"), size)).split("test") for size in (8, 4))
+    assert list(native.rows) == list(small.rows)
 
 
 def test_new_images_are_scored_whole_at_the_runs_shape(run, tmp_path):

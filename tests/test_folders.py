@@ -155,6 +155,8 @@ def test_an_oversized_image_is_refused_by_its_header(tmp_path):
         ([], "holds no PNG"),
         (["train/a.png", "test/.a.png"], "test holds no PNG"),
         (["train/cat/a.png", "train/dog/a.png", "test/cat/a.png"], "only one has images of 'dog'"),
+        (["unzipped/train/a.png", "unzipped/test/a.png"], "would be trained on"),
+        (["cat/training/a.png", "cat/Val/a.png"], "would be trained on"),
         (["train/a.png", "val/a.png", "valid/a.png"], "are the validation split"),
     ],
 )

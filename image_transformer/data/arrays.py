@@ -53,14 +53,17 @@ def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile) -> dict[str, 
     def small(key: str | None) -> np.ndarray | None:
         return np.lib.format.read_array(archive.open(f"{key}.npy")) if key else None
 
-    sources = {}
+    sources, unused = {}, set(keys)
     for split in list(by_split):
         if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
             name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
             images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
             sources[split] = read_array(name, stamp, images, small(labels), small(classes))
+            unused -= {images_key, labels, classes}
     require(sources, f"{path} has the arrays {listed(keys)}. Name the one with the images `image`.")
     require(len(sources) == 1 or "all" not in sources, f"{path} has images both with and without a split's name.")
+    if unused:
+        say(f"These arrays of {path} are not used: {listed(sorted(unused))}.")
     return sources
 
 
@@ -108,8 +111,8 @@ def read_array(
 
 def channels_last(array: np.ndarray, name: str) -> np.ndarray:
     if array.ndim == 3:
-        one_colour_image = array.shape[2] == 3 and array.shape[1] > 3
-        return array[None] if one_colour_image else array[..., None]
+        one_image = array.shape[2] in (1, 3, 4) and array.shape[1] > 4
+        return array[None] if one_image else array[..., None]
     for channels in ((1, 3), (4,)):
         for axis in (3, 1):
             if array.ndim == 4 and array.shape[axis] in channels:
@@ -130,7 +133,7 @@ def numbered(
     require(labels.shape[:1] == (count,), f"{name} has {count:,} images, but labels of shape {list(labels.shape)}.")
     table = labels.reshape(count, -1)
     if table.dtype.kind in "US" and table.shape[1] == 1:
-        found, places = np.unique(table[:, 0].astype(str), return_inverse=True)
+        found, places = np.unique(as_text(table[:, 0]), return_inverse=True)
         return places.astype(np.int32), tuple(found.tolist())
     if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
         table = table.argmax(1, keepdims=True)
@@ -142,4 +145,8 @@ def numbered(
         found = np.unique(numbers[numbers >= 0])
         return np.where(numbers < 0, -1, found.searchsorted(numbers)).astype(np.int32), tuple(map(str, found))
     require(numbers.max() < names.size, f"{name} has the label {numbers.max()}, but only {names.size} class names.")
-    return numbers.clip(-1).astype(np.int32), tuple(names.ravel().astype(str).tolist())
+    return numbers.clip(-1).astype(np.int32), tuple(as_text(names.ravel()).tolist())
+
+
+def as_text(names: np.ndarray) -> np.ndarray:
+    return np.strings.decode(names) if names.dtype.kind == "S" else names.astype(str)

@@ -12,7 +12,8 @@ from image_transformer.errors import require
 from image_transformer.messages import say
 
 SPLITS = ("train", "validation", "test")
-SPLIT_NAMES = {name: name for name in SPLITS} | {"val": "validation", "valid": "validation"}
+SPLIT_NAMES = {name: name for name in SPLITS} | {"training": "train", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid"), "validation")
 BUCKETS = 25  # a carved-out split is one of these, 4% of the images
 
 
@@ -26,7 +27,7 @@ class Split:
 
     images: np.ndarray  # uint8 [all, height, width, channels]
     rows: np.ndarray  # [count]
-    hashes: np.ndarray  # uint64 [count], of each image's pixels; a patch has that of its whole picture
+    hashes: np.ndarray  # uint64 [count], of each picture's pixels as stored, before it is resized or cut up
     labels: np.ndarray  # int32 [count]: a place in `classes`, or -1
     classes: tuple[str, ...] = ()
 

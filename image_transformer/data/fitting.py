@@ -21,16 +21,14 @@ class Recipe:
 
     def apply(self, name: str, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The images that one picture gives, [count, height, width, channels], and their hashes."""
-        pixels = with_channels(pixels, self.shape[2])
+        digest, pixels = pixel_hashes([pixels]), with_channels(pixels, self.shape[2])
         if self.fit == "patches":
-            digest = pixel_hashes([pixels])
             patches = self.random_patches(name, pixels, np.random.default_rng(digest))
             return patches, digest.repeat(len(patches))
         if self.fit == "celeba":
             require(pixels.shape[:2] == CELEBA_SIZE, f"{name} is not 178 x 218, as CelebA's aligned faces are.")
             pixels = pixels[CELEBA_CROP]
-        images = area_resize(centre_crop(pixels, *self.shape[:2]), *self.shape[:2])[None]
-        return images, pixel_hashes(images)
+        return area_resize(centre_crop(pixels, *self.shape[:2]), *self.shape[:2])[None], digest
 
     def random_patches(self, name: str, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """As many as have the picture's area, up to the limit."""

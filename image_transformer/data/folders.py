@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from image_transformer.data.dataset import SPLIT_NAMES, listed
 from image_transformer.data.image_files import SUFFIXES
 from image_transformer.data.source import Item, Source, stamp_of
 from image_transformer.errors import require
@@ -48,6 +49,13 @@ def holds_images(folder: Path) -> bool:
 def read_folder(folder: Path) -> Source:
     files = list(files_in(folder))
     images = [(top, path) for top, path in files if is_image(path)]
+    for parent in sorted({os.path.dirname(path) for _, path in images}):  # noqa: PTH120, as pathlib is slow here
+        deeper = Path(parent).relative_to(folder).parts[1:]
+        require(
+            not any(SPLIT_NAMES.get(name.lower()) in ("validation", "test") for name in deeper),
+            f"{parent} looks like held-out images, but would be trained on: splits must lie directly in {folder}. "
+            "Name the folder that holds the splits, or move them up.",
+        )
     others = Counter(path.suffix.lower() or "no ending" for _, path in files if not is_image(path))
     kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common(5))
     require(
@@ -57,6 +65,8 @@ def read_folder(folder: Path) -> Source:
     if others:
         say(f"{folder} also holds files that are not read as images: {kinds}.")
     classes = sorted({top for top, _ in images} - {""})
+    if empty := [entry.name for entry in entries(folder) if entry.is_dir() and composed(entry.name) not in classes]:
+        say(f"These folders in {folder} hold no images, and are not classes: {listed(empty)}.")
     numbers = {name: number for number, name in enumerate(classes)}
     return read_files(str(folder), [path for _, path in images], [numbers.get(top, -1) for top, _ in images], classes)
 

@@ -25,12 +25,12 @@ def plain_range(array: np.ndarray, name: str) -> Range:
     pieces = np.array_split(array, min(len(array), array.size // 2**22 + 1))
     found = np.array([(piece.min(), piece.max(), (piece == piece // 1).all()) for piece in pieces], float)
     low, high, whole = found[:, 0].min(), found[:, 1].max(), found[:, 2].all()
-    if array.dtype.kind in "bf" and low >= -SLACK and high <= 1 + SLACK:
+    if low >= -SLACK and high <= 1 + SLACK:
         return Range(0, 1)
     # Data that only dips below zero, or is centred on it with half the span, is something else.
     if array.dtype.kind == "f" and -1 - SLACK <= low < -0.6 and high <= 1 + SLACK:
         return Range(-1, 1)
-    if low >= 0 and high <= 255 and (whole or high >= 128):
+    if low >= 0 and high <= 255 and high >= (32 if whole else 128):
         return Range(0, 255)
     if array.dtype.kind in "iu" and low >= 0 and 2**15 <= high < 2**16:
         return Range(0, 2**16 - 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import google_crc32c
 import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import read_only_builder
@@ -146,7 +147,11 @@ def records(filename: str, skip: int, take: int) -> Iterator[bytes]:
 
 
 def tfrecords(filename: str) -> Iterator[bytes]:
-    """Each record is its length, a checksum, its bytes and another checksum."""
+    """Each record is its length, a checksum of that, its bytes, and their checksum, rotated and offset."""
     with Path(filename).open("rb") as file:
         while header := file.read(12):
-            yield file.read(struct.unpack("<QI", header)[0] + 4)[:-4]
+            record = file.read(struct.unpack("<QI", header)[0])
+            crc = google_crc32c.value(record)
+            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+            require(file.read(4) == struct.pack("<I", masked), "a record does not match its checksum")
+            yield record

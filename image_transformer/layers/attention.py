@@ -3,7 +3,6 @@
 Queries are [batch, tokens, heads, depth]. Keys and values may have fewer heads, each shared by a group.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Literal
 
@@ -18,18 +17,46 @@ from image_transformer.errors import require
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window
 
 RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
+SCORE_BYTES = 2**22  # on each device; more than this are not computed at once
 
 
 def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
     """Weighted averages of the values. `visible` is [..., queries, keys]; leading axes are batch axes."""
+    return attend_heads_first(queries, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), visible)
+
+
+def attend_heads_first(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
+    """The same for keys and values that are [..., heads, tokens, depth], or [batch * heads, tokens, depth]."""
     *batch, length, heads, depth = queries.shape
-    groups = queries.reshape(*batch, length, keys.shape[-2], -1, depth) * depth**-0.5
-    scores = jnp.einsum("...qhgd,...khd->...hgqk", groups, keys, preferred_element_type=jnp.float32)
-    if visible is not None:  # a finite penalty keeps rows of padding, which see nothing, free of NaN
-        scores += jnp.where(visible, 0, -1e30)[..., None, None, :, :]
-    weights = jax.nn.softmax(scores)
-    averages = jnp.einsum("...hgqk,...khd->...hgqd", weights.astype(values.dtype), values)
-    return jnp.moveaxis(averages, -2, -4).reshape(*batch, length, heads, -1)
+    # The queries of the heads that share a key head go through one product.
+    stacked = queries.swapaxes(-2, -3).reshape(*keys.shape[:-2], -1, depth) * depth**-0.5
+    penalty = None
+    if visible is not None:  # it is finite, so that rows of padding, which see nothing, hold no NaN
+        penalty = jnp.tile(jnp.where(visible, 0, -1e30)[..., None, :, :], (stacked.shape[-2] // length, 1))
+    return averages(stacked, keys, values, penalty).reshape(*batch, heads, length, -1).swapaxes(-2, -3)
+
+
+def weigh(queries: Array, keys: Array, values: Array, penalty: Array | None) -> tuple[Array, tuple[Array, ...]]:
+    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(scores if penalty is None else scores + penalty).astype(values.dtype)
+    result = weights @ values
+    return result, (queries, keys, values, weights, result)
+
+
+def weigh_backward(saved: tuple[Array, ...], d_result: Array) -> tuple[Array | None, ...]:
+    """By hand, since autodiff transposes and sums the large [queries, keys] arrays where the small ones will do."""
+    queries, keys, values, weights, result = saved
+    d_weights = jnp.einsum("...qd,...kd->...qk", d_result, values)
+    d_scores = weights * (d_weights - (d_result * result).sum(-1, keepdims=True))
+    return d_scores @ keys, (queries.mT @ d_scores).mT, (d_result.mT @ weights).mT, None
+
+
+@jax.custom_vjp
+def averages(queries: Array, keys: Array, values: Array, penalty: Array | None) -> Array:
+    return weigh(queries, keys, values, penalty)[0]
+
+
+averages.defvjp(weigh, weigh_backward)
 
 
 def uses_cudnn(dtype: jnp.dtype, relative_terms: bool) -> bool:
@@ -44,16 +71,26 @@ def whole_attention(queries: Array, keys: Array, values: Array, pattern: Pattern
     return blocked_attention(queries, keys, values, pattern)
 
 
-def blocked_attention(
-    queries: Array, keys: Array, values: Array, pattern: Pattern | None, kernel: Callable[..., Array] = attend
-) -> Array:
+def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
     """Each tile of queries attends to only the keys that the pattern lets it see."""
     if pattern is None:
-        return kernel(queries, keys, values, None)
-    length = queries.shape[1]
-    seen, visible = keys_seen(pattern, length)
+        return attend(queries, keys, values, None)
+    length, heads = queries.shape[1:3]
+    queries, keys, values, visible = in_tiles(queries, keys, values, pattern)
+    tile_bytes = 4 * visible[0].size * heads * len(queries) // jax.local_device_count()
+    if tile_bytes * len(visible) <= SCORE_BYTES:
+        return join(attend(queries, keys, values, visible), length)
+    # A tile at a time, with its scores computed again for the gradient, so that they stay in the processor's cache.
+    one_tile = jax.checkpoint(lambda tile: attend(*tile))
+    tiles = (*(x.swapaxes(0, 1) for x in (queries, keys, values)), visible)
+    return join(jax.lax.map(one_tile, tiles).swapaxes(0, 1), length)
+
+
+def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tuple[Array, Array, Array, np.ndarray]:
+    """Each as [batch, tiles, tokens, heads, depth], and the mask, [tiles, queries, keys]."""
+    seen, visible = keys_seen(pattern, queries.shape[1])
     keys, values = (cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:]) for x in (keys, values))
-    return join(kernel(cut(queries, visible.shape[1]), keys, values, visible), length)
+    return cut(queries, visible.shape[1]), keys, values, visible
 
 
 @cache
@@ -91,13 +128,12 @@ def fused_attention(
         f"cuDNN's attention needs a head size that is a multiple of 8, up to 128, not {depth}. "
         'Change it, or set model.precision = "float32" for the slower blocked kernel.',
     )
+    require(
+        implementation == "xla" or devices.has_bfloat16(),
+        'This GPU is older than Ampere, and lacks cuDNN\'s bfloat16 attention. Set model.precision = "float32".',
+    )
     fused = partial(jax.nn.dot_product_attention, implementation=implementation)
     causal = partial(fused, is_causal=True)
-
-    def masked_tiles(queries: Array, keys: Array, values: Array, visible: np.ndarray) -> Array:
-        mask = jnp.tile(visible, (len(queries), 1, 1))[:, None]
-        return fused(*(x.reshape(-1, *x.shape[2:]) for x in (queries, keys, values)), mask=mask).reshape(queries.shape)
-
     if pattern is None:
         return fused(queries, keys, values)
     if isinstance(pattern, Window | Blocks1D) and pattern.lookback >= length - 1:
@@ -105,7 +141,11 @@ def fused_attention(
     if isinstance(pattern, Window):
         return causal(queries, keys, values, local_window_size=(pattern.lookback, 0))
     if not isinstance(pattern, Blocks1D):
-        return blocked_attention(queries, keys, values, pattern, masked_tiles)
+        # Tiles pose as more heads, so that one mask serves the whole batch however the devices share it.
+        *tiles, visible = in_tiles(queries, keys, values, pattern)
+        as_heads = (x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, depth) for x in tiles)
+        attended = fused(*as_heads, mask=jnp.repeat(visible, queries.shape[2], 0)[None])
+        return join(attended.reshape(*attended.shape[:2], len(visible), -1, depth).swapaxes(1, 2), length)
 
     def within_pairs(*inputs: Array) -> Array:  # [batch, pairs, 2, block, heads, depth]
         attended = causal(*(x.reshape(-1, 2 * pattern.length, *x.shape[-2:]) for x in inputs))

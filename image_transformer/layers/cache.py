@@ -1,15 +1,21 @@
-"""What decoding remembers of earlier tokens: rings, [batch, size, ...], that hold token p in slot p % size."""
+"""What decoding remembers of earlier tokens: rings, [batch, size, features], that hold token p in slot p % size."""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 
 class LayerCache(NamedTuple):
-    keys: Array  # [batch, size, key_value_heads, depth]
+    keys: Array  # [batch * key_value_heads, size, depth]: in any other shape, XLA copies it whole at every step
     values: Array
     inputs: Array  # [batch, size, width], of the feed-forward, for the token shift
+
+
+def by_head(x: Array) -> Array:
+    """[batch, tokens, heads, depth] as [batch * heads, tokens, depth]."""
+    return x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3])
 
 
 def slots(ring: Array, positions: Array) -> Array:
@@ -19,6 +25,8 @@ def slots(ring: Array, positions: Array) -> Array:
 
 
 def write(ring: Array, items: Array, positions: Array) -> Array:
+    if len(positions) == 1:  # a single lane is never unused
+        return jax.lax.dynamic_update_slice_in_dim(ring, items, positions[0] % ring.shape[1], 1)
     return ring.at[:, slots(ring, positions)].set(items, mode="drop", unique_indices=True)
 
 

@@ -22,7 +22,7 @@ class Sampling(NamedTuple):
     def check(self) -> None:
         temperature, top_k, top_p = self
         require(0 <= temperature < math.inf, f"The temperature must be 0 or more, not {temperature}.")
-        require(top_k is None or top_k >= 1, f"Top-k must be at least 1, not {top_k}.")
+        require(top_k is None or 1 <= top_k < 2**31, f"Top-k must be from 1 to 2^31 - 1, not {top_k}.")
         require(top_p is None or 0 < top_p <= 1, f"Top-p must be above 0 and at most 1, not {top_p}.")
 
 

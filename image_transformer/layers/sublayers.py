@@ -10,12 +10,12 @@ from jax import Array
 from image_transformer import devices
 from image_transformer.config import TransformerConfig
 from image_transformer.layers import cache as ring
-from image_transformer.layers.attention import attend, whole_attention
+from image_transformer.layers.attention import attend_heads_first, whole_attention
 from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotate, with_relative_terms
 
-KeysAndValues = tuple[Array, Array]  # each [batch, tokens, key_value_heads, head_size]
+KeysAndValues = tuple[Array, Array]
 
 
 class Places(NamedTuple):
@@ -106,15 +106,23 @@ class SelfAttention(Attention):
 
         if cache is None or pattern is None or (positions := places.positions) is None:
             return self.result(whole_attention(queries, keys, values, pattern)), cache
-        keys, values = ring.write(cache.keys, keys, positions), ring.write(cache.values, values, positions)
+        keys = ring.write(cache.keys, ring.by_head(keys), positions)
+        values = ring.write(cache.values, ring.by_head(values), positions)
         held = ring.held(keys, positions)
-        attended = attend(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
+        attended = attend_heads_first(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
         return self.result(attended), cache._replace(keys=keys, values=values)
 
 
 class CrossAttention(Attention):
+    def memory(self, encoded: Array) -> KeysAndValues:
+        keys, values = self.keys_and_values(encoded)
+        return keys.swapaxes(1, 2), values.swapaxes(1, 2)  # heads first, as in the cache
+
     def __call__(self, x: Array, memory: KeysAndValues, decoding: bool) -> Array:
-        return self.result((attend if decoding else whole_attention)(self.queries(x), *memory, None))
+        keys, values = memory
+        if decoding:
+            return self.result(attend_heads_first(self.queries(x), keys, values, None))
+        return self.result(whole_attention(self.queries(x), keys.swapaxes(1, 2), values.swapaxes(1, 2), None))
 
 
 class FeedForward(nnx.Module):

@@ -86,18 +86,18 @@ class Transformer(nnx.Module):
 
     def memory(self, encoded: Array) -> list[KeysAndValues]:
         """What each layer's cross-attention reads of an encoder's output, computed once for all steps."""
-        return [layer.cross_attention.keys_and_values(encoded) for layer in self.layers]
+        return [layer.cross_attention.memory(encoded) for layer in self.layers]
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
         """Rings as long as the longest look-back plus the widest step."""
         config, tokens = self.config, len(layout.coordinates)
 
-        def empty(lookback: int, *shape: int) -> Array:
-            return jnp.zeros((batch, min(lookback + lanes, tokens), *shape), self.dtype)
+        def empty(lookback: int, features: int, heads: int = 1) -> Array:
+            return jnp.zeros((batch * heads, min(lookback + lanes, tokens), features), self.dtype)
 
         distances = (np.arange(tokens)[:, None] - layout.neighbours)[layout.neighbours >= 0]
         inputs = empty(distances.max(initial=0), config.width if config.token_shift else 0)
         heads = config.key_value_heads or config.heads
         key_size = config.head_size + (sum(layout.coordinates.max(0) + 1) if config.relative_distance else 0)
         lookbacks = [pattern.lookback if pattern else tokens for pattern in layout.patterns]
-        return [LayerCache(empty(n, heads, key_size), empty(n, heads, config.head_size), inputs) for n in lookbacks]
+        return [LayerCache(empty(n, key_size, heads), empty(n, config.head_size, heads), inputs) for n in lookbacks]

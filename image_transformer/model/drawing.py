@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -35,10 +36,17 @@ class ImageDecoder:
         return jax.nn.log_softmax(unlabelled + self.guidance * (labelled - unlabelled))
 
 
+def with_rounded_kernels(model: ImageModel) -> ImageModel:
+    """Linear maps round their float32 weights when they use them. Here that is done once, not at every pass."""
+    graph, kernels, *rest = nnx.split(model, nnx.PathContains("kernel"), ...)
+    return nnx.merge(graph, jax.tree.map(lambda x: x.astype(model.transformer.dtype), kernels), *rest)
+
+
 def draw_images(
     model: ImageModel, batch: Batch, keep_rows: ArrayLike, seed: ArrayLike, sampling: Sampling, guidance: float | None
 ) -> Array:
     """Draw all but the top rows of the batch's images. Its "numbers" pick each one's noise."""
+    model = with_rounded_kernels(model)
     images = batch["images"].astype(jnp.int32)
     kept = model.order.to_tokens(jnp.where(jnp.arange(images.shape[1])[:, None, None] < keep_rows, images, -1))
     tokens = sample(ImageDecoder(model, batch, guidance), kept, seed, batch["numbers"], sampling)

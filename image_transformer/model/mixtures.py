@@ -1,6 +1,7 @@
 """Distributions over whole pixels, as mixtures of discretised logistics."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,8 @@ from image_transformer.layers.sublayers import linear
 from image_transformer.model.distributions import Context, Distribution, in_float32
 from image_transformer.model.embedding import GREY, differences
 
+FAR = 100.0  # where a sigmoid is 1
+
 
 class Logistics(NamedTuple):
     """A mixture of logistics over grey levels. Components come first, so a CPU vectorises over the rest."""
@@ -22,20 +25,29 @@ class Logistics(NamedTuple):
     means: Array
     log_scales: Array
 
-    def joint(self, values: Array) -> Array:
-        """The exact log-probability of each component with each value's bin. The two end bins take the tails."""
+    def masses(self, values: Array) -> tuple[Array, Array]:
+        """Each component's exact probability together with each value's bin, as exp(exponent) / divisor.
+
+        sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), where nothing cancels, and
+        sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|)), where nothing overflows. The end bins take the tails.
+        """
         rate = jnp.exp(-jnp.clip(self.log_scales, -5, 30))
-        upper, lower = (values + 0.5 - self.means) * rate, (values - 0.5 - self.means) * rate
-        # sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), and the right side never cancels.
-        return (
-            jax.nn.log_softmax(self.logits, 0)
-            + jnp.where(values == 255, 0, jax.nn.log_sigmoid(upper))
-            + jnp.where(values == 0, 0, jax.nn.log_sigmoid(-lower))
-            + jnp.where((values == 0) | (values == 255), 0, jnp.log(-jnp.expm1(-rate)))
-        )
+        upper = jnp.where(values == 255, FAR, (values + 0.5 - self.means) * rate)
+        lower = jnp.where(values == 0, FAR, (self.means - values + 0.5) * rate)
+        width = jnp.where((values == 0) | (values == 255), 0, jnp.log(-jnp.expm1(-rate)))
+        above, below = jnp.minimum(upper, 0), jnp.minimum(lower, 0)
+        exponents = jax.nn.log_softmax(self.logits, 0) + width + above + below
+        return exponents, (1 + jnp.exp(2 * above - upper)) * (1 + jnp.exp(2 * below - lower))
+
+    def joint(self, values: Array) -> Array:
+        exponents, divisors = self.masses(values)
+        return exponents - jnp.log(divisors)
 
     def log_mass(self, values: Array) -> Array:
-        return jax.nn.logsumexp(self.joint(values), 0)
+        # Taken one by one, the components fuse into a single pass over the values.
+        exponents, divisors = (jnp.unstack(x) for x in self.masses(values))
+        largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
+        return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
 
 
 class Mixture(Distribution):
