@@ -19,6 +19,8 @@ def for_log_probs(model: ImageModel) -> int:
 def for_drawing(model: ImageModel) -> int:
     lanes, config = model.order.passes.shape[1], model.config
     cache = jax.eval_shape(lambda: model.transformer.empty_cache(1, model.layout, lanes))
+    if devices.platform() == "cpu":  # where only what is read at every step must fit
+        cache = [layer.attention.nearby or layer for layer in cache]
     cache_bytes = sum(ring.size * ring.dtype.itemsize for ring in jax.tree.leaves(cache))
     cells = len(model.encoder.order) if config.encoder_layers else 0
     encoder_bytes = 4 * cells * (2 * config.layers * config.width + 3 * config.heads * cells)

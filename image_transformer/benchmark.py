@@ -21,7 +21,6 @@ from image_transformer.data.dataset import Split
 from image_transformer.layers.attention import keys_seen
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.small_image import shrink
-from image_transformer.process import keep_freed_memory
 from image_transformer.run import Run
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.step import split
@@ -44,7 +43,6 @@ def benchmark(config: Config, jobs: Sequence[str], counts: Sequence[int] | None,
 
 
 def start_process() -> None:
-    keep_freed_memory()
     jax.config.update("jax_enable_compilation_cache", False)
     devices.use_cores()
 
@@ -70,7 +68,6 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
         train = replace(config.train, batch_size=count)
         trainer = Trainer(model, examples, examples, train, config.optimizer, "bits_per_dim")
         first = timed(lambda: trainer.seconds_per_step(0, at_least=1))
-        trainer.seconds_per_step(0, at_least=3)  # the first few steps also claim memory
         each = trainer.seconds_per_step(seconds)
     else:
         run, given = Run(model, config, RunFolder(""), 0, CLASSES), dict[str, Any]()

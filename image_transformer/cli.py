@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import image_transformer as it
-from image_transformer import process
 from image_transformer.config_file import parse_override
 from image_transformer.errors import UserError, require
+from image_transformer.files import cache_root
 
 
 def train(args: argparse.Namespace) -> None:
@@ -129,10 +130,17 @@ def parser() -> Parser:
     return root
 
 
+def keep_compiled_programs() -> None:
+    """JAX reads these when it is imported. Only the commands set them: a library should leave its host's alone."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_root() / "compiled")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     args = parser().parse_args(arguments)
-    process.keep_freed_memory()
-    process.keep_compiled_programs()
+    keep_compiled_programs()
     try:
         args.command(args)
     except (UserError, OSError) as error:

@@ -46,7 +46,7 @@ def test_labels_are_names_or_numbers():
 
 def test_label_dropout_trains_the_any_class_in_its_share():
     model = random_run("raster", "class", label_dropout=0.25).model
-    vectors = model.condition({"labels": np.zeros(4000, int)}, jax.random.key(0)).label
+    vectors = model.condition({"labels": np.zeros(4000, int)}, jax.random.split(jax.random.key(0), 4000)).label
     assert (vectors == model.labels(model.any_class)).all(1).mean() == pytest.approx(0.25, abs=0.03)
 
 

@@ -6,7 +6,7 @@ from image_transformer.layers.dropout import dropout
 
 
 def test_masks_keep_the_mean_and_are_independent():
-    first, second = (np.asarray(dropout(np.ones(2**18), 0.3, jax.random.key(seed))) for seed in (0, 1))
+    first, second = np.asarray(dropout(np.ones((2, 2**18)), 0.3, jax.random.split(jax.random.key(0))))
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.004)
     assert first.mean() == pytest.approx(1, abs=0.006)
 

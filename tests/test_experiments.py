@@ -1,7 +1,5 @@
 """Every experiment file works: tiny for real, and at full size as far as compiling for CUDA without a GPU goes."""
 
-from collections import Counter
-
 import jax
 import numpy as np
 import pytest
@@ -46,10 +44,10 @@ def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu,
     step = make_step(graph, config.train, config.optimizer).trace(state, batch, 0, 1)
     draw = jax.jit(lambda w: draw_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(weights)
 
-    model, primitives = config.model, Counter(equation.primitive.name for equation in step.jaxpr.eqns)
+    model, program = config.model, str(step.jaxpr)
     per_layer = (2 if model.attention == "blocks_1d" else 1) + (model.encoder_layers > 0)
     for direction in ("fwd", "bwd"):
-        calls = primitives[f"dot_product_attention_{direction}_wrapper"]
+        calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
         assert calls == model.layers * per_layer + model.encoder_layers
     for traced in (step, draw):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()

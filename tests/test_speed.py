@@ -35,6 +35,14 @@ def test_scoring_and_drawing_need_no_communication_between_devices():
         assert not [word for word in ("all-gather", "all-reduce", "all-to-all") if word in program]
 
 
+def test_2d_decoding_reads_no_more_of_a_wider_image():
+    def read_at_each_step(width):
+        model = random_run("paper_2d_dmol", shape=(9, width, 1)).model
+        return model.transformer.empty_cache(1, model.layout, lanes=1)[0].attention.nearby[0].shape[1]
+
+    assert read_at_each_step(400) == read_at_each_step(40)
+
+
 def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
     images = np.load(data / "test.npz")["image"]
     monkeypatch.setattr(devices, "compute_dtype", lambda _: jnp.dtype(jnp.bfloat16))

@@ -98,6 +98,12 @@ def test_the_device_count_does_not_change_training(run, tmp_path):
     assert scores(tmp_path) == pytest.approx(scores(run.folder.path), abs=1e-3)
 
 
+def test_taking_a_batch_in_rounds_does_not_change_training(run, config, tmp_path, monkeypatch):
+    monkeypatch.setattr("image_transformer.training.step.CPU_ROUND_VALUES", 1)
+    it.train(config, tmp_path)
+    assert scores(tmp_path) == pytest.approx(scores(run.folder.path), abs=1e-3)
+
+
 def test_the_average_follows_the_weights():
     run = random_run("paper_full_grey")
     optimizer = replace(run.config.optimizer, average_decay=0.15, kind="adam")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from image_transformer.layers.cache import write
 
@@ -27,6 +28,12 @@ class Decoder(Protocol):
 
     def empty_cache(self, batch: int) -> Any: ...
 
+    def stage_length(self, cache: Any) -> int:
+        """Passes run in stages of this many."""
+
+    def start_stage(self, cache: Any, position: Array) -> Any:
+        """The cache, rearranged for the stage that starts at this token."""
+
     def context(self, tokens: Array, positions: Array, cache: Any) -> tuple[Any, Any]:
         """What earlier passes say of the tokens at `positions`, and the cache with those tokens in it."""
 
@@ -36,18 +43,24 @@ class Decoder(Protocol):
 
 def decode(model: Decoder, batch: int, choose: Rule[State], state: State) -> tuple[State, Array]:
     """The rule's last state and the chosen tokens, [batch, tokens, channels]."""
-    length, lanes = model.passes.max() + 1, model.passes.shape[1]
+    passes, cache = jnp.asarray(model.passes), model.empty_cache(batch)
+    stage_length = model.stage_length(cache)
 
-    def one_pass(carry: tuple[State, Array, Any], positions: Array) -> tuple[tuple[State, Array, Any], None]:
-        state, tokens, cache = carry
+    def one_pass(number: Array, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+        (state, tokens, cache), positions = carry, passes[number]
         context, cache = model.context(tokens, positions, cache)
-        values = jnp.zeros((batch, lanes, model.token_channels), jnp.int32)
+        values = jnp.zeros((batch, len(positions), model.token_channels), jnp.int32)
         for channel in range(model.token_channels):
             state, chosen = choose(state, model.channel_log_probs(context, values, channel), positions, channel)
             values = values.at[..., channel].set(chosen)
-        return (state, write(tokens, values, positions), cache), None
+        return state, write(tokens, values, positions), cache
 
-    tokens = jnp.zeros((batch, length, model.token_channels), jnp.int32)
-    start = (state, tokens, model.empty_cache(batch))
-    (state, tokens, _), _ = jax.lax.scan(one_pass, start, jnp.asarray(model.passes))
-    return state, tokens
+    def one_stage(stage: ArrayLike, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+        (state, tokens, cache), first = carry, stage * stage_length
+        last = jnp.minimum(first + stage_length, len(passes)) if len(passes) > stage_length else len(passes)
+        return jax.lax.fori_loop(first, last, one_pass, (state, tokens, model.start_stage(cache, passes[first, 0])))
+
+    carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), cache
+    stages = -(-len(passes) // stage_length)
+    # With one stage the loop's bounds are constants, which spares a GPU from reporting back after every pass.
+    return (one_stage(0, carry) if stages == 1 else jax.lax.fori_loop(0, stages, one_stage, carry))[:2]

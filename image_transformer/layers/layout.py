@@ -15,6 +15,10 @@ class Layout:
     coordinates: np.ndarray  # [tokens, axes], for rotary and relative positions
     neighbours: np.ndarray  # [tokens, shifts]: the earlier tokens that the token shift reads, or -1
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple((self.coordinates.max(0) + 1).tolist())
+
 
 def rows(table: np.ndarray, positions: Array | None) -> Array:
     """A table's rows for one decoding step, or all of them for the whole sequence."""

@@ -22,6 +22,7 @@ class Places(NamedTuple):
     """Where the tokens at hand are: their rows of the layout's tables."""
 
     positions: Array | None  # [tokens] when decoding, with -1 in unused lanes
+    length: int  # of the whole sequence
     coordinates: Array  # [tokens, axes]
     extents: tuple[int, ...]  # of each axis
     rotations: Array | None
@@ -106,11 +107,8 @@ class SelfAttention(Attention):
 
         if cache is None or pattern is None or (positions := places.positions) is None:
             return self.result(whole_attention(queries, keys, values, pattern)), cache
-        keys = ring.write(cache.keys, ring.by_head(keys), positions)
-        values = ring.write(cache.values, ring.by_head(values), positions)
-        held = ring.held(keys, positions)
-        attended = attend_heads_first(queries, keys, values, pattern.visible(positions[:, None], held) & (held >= 0))
-        return self.result(attended), cache._replace(keys=keys, values=values)
+        updated, remembered, visible = ring.remember(cache.attention, keys, values, positions, pattern, places.length)
+        return self.result(attend_heads_first(queries, *remembered, visible)), cache._replace(attention=updated)
 
 
 class CrossAttention(Attention):

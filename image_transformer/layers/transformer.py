@@ -1,5 +1,7 @@
 """The layer stack. The same layers take a whole sequence, or with a cache the few tokens of one step."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -7,7 +9,8 @@ from jax import Array
 
 from image_transformer import devices
 from image_transformer.config import TransformerConfig
-from image_transformer.layers.cache import LayerCache
+from image_transformer.layers.attention import keys_seen
+from image_transformer.layers.cache import LayerCache, empty_attention_cache, enter_tile
 from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.patterns import Pattern
@@ -72,7 +75,7 @@ class Transformer(nnx.Module):
         config = self.config
         turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
-        places = Places(positions, coordinates, tuple(layout.coordinates.max(0) + 1), turns, neighbours)
+        places = Places(positions, len(layout.coordinates), coordinates, layout.extents, turns, neighbours)
 
         input_key, *keys = split(key, len(self.layers) + 1)
         x = x.astype(self.dtype)
@@ -89,15 +92,26 @@ class Transformer(nnx.Module):
         return [layer.cross_attention.memory(encoded) for layer in self.layers]
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
-        """Rings as long as the longest look-back plus the widest step."""
-        config, tokens = self.config, len(layout.coordinates)
+        config, length = self.config, len(layout.coordinates)
+        farthest = (np.arange(length)[:, None] - layout.neighbours)[layout.neighbours >= 0].max(initial=0)
+        inputs = jnp.zeros((batch, min(farthest + lanes, length), config.width * config.token_shift), self.dtype)
+        rows = batch * (config.key_value_heads or config.heads)
+        depths = config.head_size + (sum(layout.extents) if config.relative_distance else 0), config.head_size
+        return [
+            LayerCache(empty_attention_cache(rows, depths, self.dtype, pattern, length, lanes), inputs)
+            for pattern in layout.patterns
+            if pattern
+        ]
 
-        def empty(lookback: int, features: int, heads: int = 1) -> Array:
-            return jnp.zeros((batch * heads, min(lookback + lanes, tokens), features), self.dtype)
+    def stage_length(self, cache: list[LayerCache], layout: Layout) -> int:
+        """How many passes may follow a call of `start_stage`."""
+        length, layers = len(layout.coordinates), zip(cache, layout.patterns, strict=True)
+        tiles = [keys_seen(pattern, length)[1].shape[1] for layer, pattern in layers if layer.attention.nearby]
+        return math.gcd(*tiles) or length
 
-        distances = (np.arange(tokens)[:, None] - layout.neighbours)[layout.neighbours >= 0]
-        inputs = empty(distances.max(initial=0), config.width if config.token_shift else 0)
-        heads = config.key_value_heads or config.heads
-        key_size = config.head_size + (sum(layout.coordinates.max(0) + 1) if config.relative_distance else 0)
-        lookbacks = [pattern.lookback if pattern else tokens for pattern in layout.patterns]
-        return [LayerCache(empty(n, key_size, heads), empty(n, config.head_size, heads), inputs) for n in lookbacks]
+    def start_stage(self, cache: list[LayerCache], layout: Layout, position: Array) -> list[LayerCache]:
+        return [
+            layer._replace(attention=enter_tile(layer.attention, position, pattern, len(layout.coordinates)))
+            for layer, pattern in zip(cache, layout.patterns, strict=True)
+            if pattern
+        ]

@@ -25,6 +25,12 @@ class ImageDecoder:
     def empty_cache(self, batch: int) -> list[LayerCache]:
         return self.model.transformer.empty_cache(self.copies * batch, self.model.layout, self.passes.shape[1])
 
+    def stage_length(self, cache: list[LayerCache]) -> int:
+        return self.model.transformer.stage_length(cache, self.model.layout)
+
+    def start_stage(self, cache: list[LayerCache], position: Array) -> list[LayerCache]:
+        return self.model.transformer.start_stage(cache, self.model.layout, position)
+
     def context(self, tokens: Array, positions: Array, cache: list[LayerCache]) -> tuple[Context, list[LayerCache]]:
         return self.model.context(tokens.repeat(self.copies, 0), self.condition, positions, cache)
 

@@ -77,9 +77,7 @@ class ImageModel(nnx.Module):
         if config.conditioning == "class":
             labels = batch["labels"]
             if key is not None and config.label_dropout:
-                labels = jnp.where(
-                    jax.random.bernoulli(key, config.label_dropout, labels.shape), self.any_class, labels
-                )
+                labels = jnp.where(jax.vmap(jax.random.uniform)(key) < config.label_dropout, self.any_class, labels)
             return Condition(label=self.labels(labels))
         if config.conditioning == "small_image":
             sources = batch["sources"] if "sources" in batch else shrink(batch["images"], config.upscale_factor)

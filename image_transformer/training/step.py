@@ -14,6 +14,8 @@ from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.training.batches import Batch
 from image_transformer.training.optimizer import make_optimizer
 
+CPU_ROUND_VALUES = 4096  # for each device
+
 Weights = dict[str, Any]  # nested dictionaries of arrays
 State = dict[str, Any]  # "weights", "optimizer" and, where weights are averaged, "average"
 Step = Callable[[State, Batch, int, int], tuple[State, Array]]  # also takes the step's number and the total
@@ -39,17 +41,34 @@ def state_from(weights: Weights, config: OptimizerConfig) -> State:
     return jax.tree.map(jnp.copy, state)  # the step overwrites its input
 
 
+def in_rounds(batch: Batch) -> tuple[Batch, Array]:
+    """The batch and each example's place in it, as [rounds, examples, ...], with every device busy in every round.
+
+    An accelerator takes one round. A CPU takes a little at a time, which is faster and bounds its memory.
+    """
+    size = len(jax.tree.leaves(batch)[0])
+    share, example_values = size // jax.local_device_count(), sum(x.size for x in batch.values()) // size
+    at_once = max(CPU_ROUND_VALUES // example_values, 1) if devices.platform() == "cpu" else share
+    rounds = next((n for n in range(1, share) if share % n == 0 and share // n <= at_once), max(share, 1))
+    return jax.tree.map(lambda x: x.reshape(-1, rounds, *x.shape[1:]).swapaxes(0, 1), (batch, jnp.arange(size)))
+
+
 def make_step(graph: nnx.GraphDef, train: TrainConfig, config: OptimizerConfig) -> Step:
-    """The model's `loss(batch, key)` gives one number for each example."""
+    """The model's `loss(batch, key)` takes a key for each example, and gives a number for each."""
+
+    def share_of_loss(weights: Weights, batch: Batch, key: Array, places: Array) -> Array:
+        losses = nnx.merge(graph, weights).loss(batch, jax.vmap(jax.random.fold_in, (None, 0))(key, places))
+        return losses.sum(where=places < train.batch_size) / train.batch_size  # the rest is padding
 
     def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:
-        key = jax.random.fold_in(jax.random.key(train.seed), number)
+        key = jax.random.fold_in(jax.random.key(train.seed, impl="threefry2x32"), number)
 
-        def mean_loss(weights: Weights) -> Array:
-            losses = nnx.merge(graph, weights).loss(batch, key)
-            return losses.mean(where=jnp.arange(len(losses)) < train.batch_size)  # the rest is padding
+        def add_round(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
+            shares = jax.value_and_grad(share_of_loss)(state["weights"], part[0], key, part[1])
+            return jax.tree.map(jnp.add, sums, shares), None
 
-        loss, gradients = jax.value_and_grad(mean_loss)(state["weights"])
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, state["weights"])
+        (loss, gradients), _ = jax.lax.scan(add_round, zeros, in_rounds(batch))
         updates, optimizer = make_optimizer(config, total_steps).update(gradients, state["optimizer"], state["weights"])
         updated = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": optimizer}
         if config.average_decay:
