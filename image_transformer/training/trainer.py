@@ -119,17 +119,21 @@ class Trainer:
         )
         return float(np.concatenate(list(losses)).mean(dtype=np.float64))
 
-    def seconds_per_step(self, seconds: float, at_least: int = 2) -> float:
-        """Take steps for about this long, as the loop does, on a state that is thrown away."""
+    def seconds_per_step(self, seconds: float, at_least: int = 3) -> float:
+        """Take steps for about this long, as the loop does, on a state that is thrown away.
+
+        The first third is not counted, since early steps are slowed by claiming memory.
+        """
         state = jax.block_until_ready(initial_state(self.initial_weights, self.optimizer))
-        losses: list[jax.Array] = []
-        start = time.perf_counter()
-        while len(losses) < at_least or time.perf_counter() - start < seconds:
-            state, loss = self.step(state, self.batches(len(losses)), len(losses), len(losses) + 1)
-            losses.append(loss)
-            jax.block_until_ready(losses[-2:-1])
-        jax.block_until_ready(state)
-        return (time.perf_counter() - start) / len(losses)
+        state, waiting = self.step(state, self.batches(0), 0, 1)
+        ends = [time.perf_counter()]
+        while len(ends) < at_least or ends[-1] - ends[0] < seconds:
+            state, started = self.step(state, self.batches(len(ends)), len(ends), len(ends) + 1)
+            waiting.block_until_ready()
+            waiting = started
+            ends.append(time.perf_counter())
+        waiting.block_until_ready()
+        return float(np.diff([*ends, time.perf_counter()])[len(ends) // 3 :].mean())
 
     def trace(self, directory: Path) -> None:
         self.seconds_per_step(0, at_least=1)
