@@ -85,7 +85,7 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     shape = (2, 4, FAMILIES[family][1][2])
     images, labels = 120 + noise(2, shape) // 16 + np.uint8([0, 8])[:, None, None, None], np.arange(2)
     graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES)))
-    state, step = initial_state(weights, optimizer), make_step(graph, config.train, optimizer)
+    state, step = initial_state(weights, optimizer), make_step(graph, replace(config.train, batch_size=2), optimizer)
     steps = 2000 if config.model.distribution == "dmol" else 800  # its scales start a hundred times too wide
     for number in range(steps):
         state, loss = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
