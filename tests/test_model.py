@@ -60,7 +60,9 @@ class TestEveryModel:
         seen, decoded = jax.jit(lambda given: decode(ImageDecoder(model, given), 2, keep_and_record, spare_row))(given)
         np.testing.assert_array_equal(decoded, tokens)
         seen = model.order.to_images(np.asarray(seen)[:, :-1])
-        np.testing.assert_allclose(seen, run.log_probs(images, **given), rtol=1e-3, atol=1e-3)
+        # A channel mixture's sharp peaks magnify rounding; the others respond so faintly that they need a fine test.
+        tolerance = 1e-3 if model.config.distribution == "channel_mixture" else 2e-5
+        np.testing.assert_allclose(seen, run.log_probs(images, **given), rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("family", ["paper", "paper_dmol", "wavefront"])

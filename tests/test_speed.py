@@ -41,6 +41,8 @@ def test_2d_decoding_reads_no_more_of_a_wider_image():
         return model.transformer.empty_cache(1, model.layout, lanes=1)[0].attention.nearby[0].shape[1]
 
     assert read_at_each_step(400) == read_at_each_step(40)
+    tested = random_run("wide_2d", "none").model  # the property tests must reach this path too
+    assert tested.transformer.empty_cache(1, tested.layout, lanes=1)[0].attention.nearby
 
 
 def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
