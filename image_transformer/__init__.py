@@ -12,15 +12,35 @@ from image_transformer.config_file import read_config
 from image_transformer.errors import UserError
 
 if TYPE_CHECKING:
+    from image_transformer.comparison import compare
     from image_transformer.data.loading import read_images
     from image_transformer.evaluation import evaluate
     from image_transformer.experiment import train
+    from image_transformer.hosts import join_hosts
+    from image_transformer.real_images import examples, nearest_training_images
     from image_transformer.run import Run, load
+    from image_transformer.sweeps import sweep
 
-__all__ = ["Config", "Run", "UserError", "evaluate", "load", "read_config", "read_images", "train"]
+__all__ = [
+    "Config",
+    "Run",
+    "UserError",
+    "compare",
+    "evaluate",
+    "examples",
+    "join_hosts",
+    "load",
+    "nearest_training_images",
+    "read_config",
+    "read_images",
+    "sweep",
+    "train",
+]
 
 # These import JAX and more, which takes seconds that `--help` and a misspelt setting should not wait for.
 HOMES = {"Run": "run", "load": "run", "evaluate": "evaluation", "train": "experiment", "read_images": "data.loading"}
+HOMES |= {"sweep": "sweeps", "compare": "comparison", "join_hosts": "hosts"}
+HOMES |= {"examples": "real_images", "nearest_training_images": "real_images"}
 
 
 def __getattr__(name: str) -> Any:

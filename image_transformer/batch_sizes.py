@@ -20,7 +20,7 @@ def for_drawing(model: ImageModel) -> int:
     lanes, config = model.order.passes.shape[1], model.config
     cache = jax.eval_shape(lambda: model.transformer.empty_cache(1, model.layout, lanes))
     if devices.platform() == "cpu":  # where only what is read at every step must fit
-        cache = [layer.attention.nearby or layer for layer in cache]
+        cache = [layer.nearby or layer for layer in cache]
     cache_bytes = sum(ring.size * ring.dtype.itemsize for ring in jax.tree.leaves(cache))
     cells = len(model.encoder.order) if config.encoder_layers else 0
     encoder_bytes = 4 * cells * (2 * config.layers * config.width + 3 * config.heads * cells)
@@ -39,4 +39,4 @@ def distribution_bytes(model: ImageModel) -> int:
 
 def that_fit(image_bytes: int) -> int:
     """A power of two for each device, at least one."""
-    return jax.local_device_count() << max((devices.spare_bytes() // image_bytes).bit_length() - 1, 0)
+    return jax.device_count() << max((devices.spare_bytes() // image_bytes).bit_length() - 1, 0)

@@ -51,7 +51,7 @@ def describe_machine(precision: str) -> tuple[str, str, float]:
     """The platform, the devices, and the operations per second that they reach in large matrix products."""
     side, count = 1024 if devices.platform() == "cpu" else 8192, jax.local_device_count()
     random = np.random.default_rng(0).standard_normal((count, side, side), np.float32)
-    matrices, multiply = devices.shard(random.astype(devices.compute_dtype(precision))), jax.jit(jnp.matmul)
+    matrices, multiply = devices.from_hosts(random.astype(devices.compute_dtype(precision))), jax.jit(jnp.matmul)
     fastest = min(timed(lambda: multiply(matrices, matrices).block_until_ready()) for _ in range(50))
     return devices.platform(), devices.describe(), 2 * count * side**3 / fastest
 
@@ -67,7 +67,7 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
     if job == "train":
         train = replace(config.train, batch_size=count)
         trainer = Trainer(model, examples, examples, train, config.optimizer, "bits_per_dim")
-        first = timed(lambda: trainer.seconds_per_step(0, at_least=1))
+        first = timed(lambda: trainer.time_steps(1))
         each = trainer.seconds_per_step(seconds)
     else:
         run, given = Run(model, config, RunFolder(""), 0, CLASSES), dict[str, Any]()

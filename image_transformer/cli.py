@@ -1,61 +1,18 @@
-"""The commands. Each imports JAX only once its arguments have been checked."""
+"""The command line: its options, and how a command's process starts and ends."""
 
 import argparse
-import json
+import logging
 import os
-import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 import image_transformer as it
-from image_transformer.config_file import parse_override
-from image_transformer.errors import UserError, require
-from image_transformer.files import cache_root
-
-
-def train(args: argparse.Namespace) -> None:
-    flags = {
-        "data.source": args.data,
-        "train.steps": args.steps,
-        "train.minutes": args.minutes,
-        "train.seed": args.seed,
-    }
-    overrides = dict(map(parse_override, args.set)) | {key: v for key, v in flags.items() if v is not None}
-    base = it.Config(model=it.load(args.init_from).config.model) if args.init_from else None
-    config = it.read_config(args.experiment, overrides, base)
-
-    name = args.experiment.stem if args.experiment else "quickstart"
-    if args.data:
-        name += "-" + re.sub(r"\W+", "-", Path(args.data).absolute().stem)
-    it.train(config, args.out or Path("runs", name), args.init_from, args.profile)
-
-
-def evaluate(args: argparse.Namespace) -> None:
-    options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
-    score = it.evaluate(it.load(args.run), *options)
-    print(json.dumps(asdict(score)) if args.json else score)
-
-
-def draw(args: argparse.Namespace) -> None:
-    from image_transformer import drawing_commands
-
-    getattr(drawing_commands, args.name)(args)
-
-
-def benchmark(args: argparse.Namespace) -> None:
-    config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
-    require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
-    from image_transformer.benchmark import benchmark
-
-    line = (
-        "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "
-        "peak {peak_memory_mb:6,.0f} MB   {matrix_share:5.1%} of the matrix rate of {device}"
-    )
-    for row in benchmark(config, args.jobs, args.batch_sizes, args.seconds):
-        print(json.dumps(row) if args.json else line.format(**row), flush=True)
+from image_transformer.commands import benchmark, draw, evaluate, human_test, plot, sweep, train
+from image_transformer.errors import UserError
+from image_transformer.files import cache_root, in_a_bucket
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,34 +20,62 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 
 
+def local_path(text: str) -> Path:
+    if in_a_bucket(text):
+        raise argparse.ArgumentTypeError("only a run's folder can be in a bucket")
+    return Path(text)
+
+
 def parser() -> Parser:
     root = Parser(prog="image-transformer", description="Train, score and sample autoregressive image models.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Callable[[argparse.Namespace], None], summary: str) -> Parser:
+    def command(name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True) -> Parser:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(command=function, name=name)
+        subparser.set_defaults(
+            command=function, name=name, cluster=False, coordinator=None, hosts=None, host_index=None
+        )
+        if hosts:
+            add = subparser.add_argument_group("on several hosts, each running the same command").add_argument
+            add("--cluster", action="store_true", help="let JAX find the others, under Slurm, MPI or on a TPU pod")
+            add("--coordinator", metavar="HOST:PORT", help="the first host's address, in place of --cluster")
+            add("--hosts", type=int, metavar="N", help="with --coordinator")
+            add("--host-index", type=int, metavar="I", help="with --coordinator: this host's, from 0")
+        return subparser
+
+    def command_on_a_run(
+        name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True
+    ) -> Parser:
+        subparser = command(name, function, summary, hosts)
+        subparser.add_argument("run", metavar="RUN", help="a run's folder, or pretrained")
+        subparser.add_argument(
+            "--checkpoint", default="best", help="best on validation (the default), latest or a step"
+        )
         return subparser
 
     data_help = "photos, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
     training = command("train", train, "Train a model, or resume. With no arguments, the quickstart.")
-    add, length = training.add_argument, training.add_mutually_exclusive_group().add_argument
-    add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
-    add("--out", type=Path, metavar="RUN", help="the run's folder (default: under runs/)")
-    add("--data", help=data_help)
-    length("--steps", type=int, metavar="N")
-    length("--minutes", type=float, metavar="M", help="take as many steps as fit, compilation apart")
-    add("--seed", type=int, metavar="N")
-    add("--init-from", metavar="RUN", help="start from this run's model and weights")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.width=128")
-    add("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
+    sweeping = command("sweep", sweep, "Train a grid of settings and seeds, and rank them on validation images.")
+    for subparser, example in ((training, "model.width=128"), (sweeping, "model.width=64,128")):
+        add, length = subparser.add_argument, subparser.add_mutually_exclusive_group().add_argument
+        add("experiment", nargs="?", metavar="EXPERIMENT.toml")
+        add("--out", metavar="FOLDER", help="(default: one under runs/)")
+        add("--data", help=data_help)
+        length("--steps", type=int, metavar="N")
+        length("--minutes", type=float, metavar="M", help="take as many steps as fit, compilation apart")
+        add("--init-from", metavar="RUN", help="start from the model and weights of this run, or of pretrained")
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help=f"such as {example}")
+    training.add_argument("--seed", type=int, metavar="N")
+    training.add_argument("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
+    sweeping.add_argument("--seeds", type=int, nargs="+", default=[], metavar="N")
 
-    add = command("evaluate", evaluate, "Measure exact bits/dim.").add_argument
-    add("run", metavar="RUN")
+    add = command_on_a_run("evaluate", evaluate, "Measure exact bits/dim.").add_argument
     add("--data", help=f"{data_help} (default: the run's own)")
     add("--split", help="train, validation, test, all, or one in TFDS notation (default: test)")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
+    add("--unconditional", action="store_true", help="give a class-conditional run the label any")
+    add("--prove", type=int, metavar="N", help="also compress the first N images, and restore them from the bytes")
     add("--upscale-images", type=int, default=256, metavar="N", help="for PSNR, SSIM and consistency (default: 256)")
     add("--temperature", type=float, default=0.7, metavar="T", help="of that upscaling (default: 0.7)")
     add("--json", action="store_true", help="print one JSON object")
@@ -100,13 +85,12 @@ def parser() -> Parser:
         ("complete", 4, "Draw the rest of pictures, keeping their top rows."),
         ("upscale", 4, "Enlarge pictures with a super-resolution run."),
     ):
-        add = command(name, draw, summary).add_argument
-        add("run", metavar="RUN")
+        add = command_on_a_run(name, draw, summary).add_argument
         if name != "sample":
             add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
         if name == "complete":
             add("--keep-rows", type=int, required=True, metavar="N", help="of the picture at the model's size")
-        add("--out", type=Path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
+        add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
         add("-n", type=int, default=count, help=f"images in each row (default: {count})")
         several: Any = "+" if name == "sample" else None
         one = [1.0] if several else 1.0
@@ -119,7 +103,22 @@ def parser() -> Parser:
         add("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width, other than the run's")
         add("--seed", type=int, default=0, metavar="N")
 
-    add = command("benchmark", benchmark, "Time an experiment's model on random images.").add_argument
+    add = command("plot", plot, "Draw learning curves against steps and time.", hosts=False).add_argument
+    add("runs", nargs="+", metavar="RUN")
+    add("--out", type=local_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
+
+    add = command_on_a_run(
+        "human-test", human_test, "Write a web page that asks which picture is real.", hosts=False
+    ).add_argument
+    add("--out", type=local_path, required=True, metavar="FILE.html")
+    add("--data", help="whose test split gives the real pictures (default: the run's own)")
+    add("--temperature", type=float, nargs="+", default=[0.9, 1.0], metavar="T", help="(default: 0.9 1)")
+    add("--pairs", type=int, default=25, metavar="N", help="at each temperature (default: 25)")
+    add("--seconds", type=float, default=1.0, help="for which a pair shows (default: 1)")
+    add("--title", default="Which picture is real?")
+    add("--seed", type=int, default=0, metavar="N")
+
+    add = command("benchmark", benchmark, "Time an experiment's model on random images.", hosts=False).add_argument
     add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
     jobs = ["train", "score", "sample", "complete"]
     add("--jobs", nargs="+", choices=jobs, default=jobs[:3], metavar="JOB", help=f"of {', '.join(jobs)}")
@@ -133,15 +132,32 @@ def parser() -> Parser:
 def keep_compiled_programs() -> None:
     """JAX reads these when it is imported. Only the commands set them: a library should leave its host's alone."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_root() / "compiled")
+        directory = cache_root() / "compiled"
+        # An entry that a kill or a full disk cut short has no access time, and would stop JAX from adding any more.
+        for entry in directory.glob("*-cache"):
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(directory)
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 
 
+def quieten_orbax() -> None:
+    """When a checkpoint fails, its threads log tracebacks of the same error that the command reports in a line."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    sys.unraisablehook = lambda unraisable: None
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     args = parser().parse_args(arguments)
-    keep_compiled_programs()
+    quieten_orbax()
     try:
+        if args.cluster or (args.coordinator, args.hosts, args.host_index) != (None, None, None):
+            it.join_hosts(args.coordinator, args.hosts, args.host_index)
+        else:  # hosts that compile together need a cache that they share, which only the user can name
+            keep_compiled_programs()
         args.command(args)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

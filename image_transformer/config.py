@@ -22,7 +22,7 @@ def require_fraction(section: str, config: object, *names: str) -> None:
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    layers: int = 4
+    layers: int = 2
     width: int = 64
     heads: int = 1
     key_value_heads: int | None = None  # one for each query head unless set
@@ -34,8 +34,10 @@ class TransformerConfig:
     rotary: bool = True
     relative_distance: int = 0  # above 0, attention has learned terms for offsets up to this far
     token_shift: bool = True
+    macaron: bool = True  # a feed-forward before each attention, as well as after it
     dropout: float = 0.0
     precision: Literal["mixed", "float32"] = "mixed"  # mixed is bfloat16 on an accelerator
+    rematerialise: bool = False  # compute each layer again for its gradient, to save memory
 
     def __post_init__(self) -> None:
         sizes = ("layers", "width", "heads", "key_value_heads", "head_size", "feed_forward")
@@ -57,6 +59,8 @@ class ModelConfig(TransformerConfig):
     order: Literal["raster", "blocks", "wavefront"] = "wavefront"
     embedding: Literal["previous_subpixel", "previous_pixel", "neighbourhood"] = "neighbourhood"
     radius: int = 2  # of the neighbourhood
+    colour_differences: bool = True  # the neighbourhood is seen as green, red less green and blue less green
+    adaptive_filter: bool = True  # a mixture's means start from a weighted sum of the neighbourhood
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
 
     attention: Literal["full", "blocks_1d", "blocks_2d", "window"] = "window"
@@ -76,6 +80,7 @@ class ModelConfig(TransformerConfig):
     label_dropout: float = 0.0  # the share of labels replaced by "any" in training
     upscale_factor: int = 4
     encoder_layers: int = 0
+    augmentation: float = 0.0  # the share of training images that are flipped, turned and recoloured at random
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +89,7 @@ class ModelConfig(TransformerConfig):
         require_at_least(0, "model", self, "flange_height", "flange_width", "full_attention_every", "encoder_layers")
         require_at_least(2, "model", self, "upscale_factor")
         require_fraction("model", self, "label_dropout")
+        require(0 <= self.augmentation <= 1, f"model.augmentation must be from 0 to 1, not {self.augmentation}.")
         require(
             self.subpixels == (self.distribution == "categorical"),
             'model.distribution = "categorical" predicts one subpixel for each token, so it goes with '
@@ -147,13 +153,15 @@ class TrainConfig:
     steps: int | None = None  # takes the place of minutes
     minutes: float = 2.5
     batch_size: int = 4  # over all devices together
+    accumulation: int = 1  # each device takes its share of a batch in at least this many rounds
+    shard_state: bool = False  # split the weights and the optimiser's state over the devices
     seed: int = 0
     validations: int = 10  # how many times in the run
     validation_images: int = 256  # at most
     checkpoint_minutes: float = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(1, "train", self, "steps", "batch_size", "validations", "validation_images")
+        require_at_least(1, "train", self, "steps", "batch_size", "accumulation", "validations", "validation_images")
         require_at_least(0, "train", self, "checkpoint_minutes")
         require(self.minutes > 0, f"train.minutes must be above 0, not {self.minutes}.")
         require(0 <= self.seed < 2**32, f"train.seed must be from 0 to 2^32 - 1, not {self.seed}.")

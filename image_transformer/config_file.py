@@ -6,12 +6,14 @@ import difflib
 import math
 import tomllib
 from collections.abc import Iterable, Iterator
+from itertools import product
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from image_transformer.config import Config
 from image_transformer.errors import UserError, require
+from image_transformer.files import location
 
 Settings = dict[str, Any]  # by dotted key, such as "model.width"
 
@@ -24,7 +26,7 @@ def read_config(
     """The defaults or `base`, then an experiment file, then overrides such as {"model.width": 128}."""
     config = base or Config()
     settings: Settings = {}
-    for layer in (read_toml(Path(path)) if path else {}, overrides or {}):
+    for layer in (read_toml(location(path)) if path else {}, overrides or {}):
         if "train.minutes" in layer:
             require(layer.get("train.steps") is None, "Give train.steps or train.minutes, not both.")
             settings["train.steps"] = None
@@ -35,7 +37,7 @@ def read_config(
 def read_toml(path: Path) -> Settings:
     require(path.is_file(), f"There is no experiment file at {path}.")
     try:
-        return dict(flatten(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+        return dict(flatten(tomllib.loads(path.read_bytes().decode("utf-8-sig"))))
     except ValueError as error:
         raise UserError(f"{path} is not TOML in UTF-8: {error}.") from error
 
@@ -47,6 +49,21 @@ def parse_override(text: str) -> tuple[str, Any]:
     with contextlib.suppress(tomllib.TOMLDecodeError):
         return key, tomllib.loads(f"value = {value}")["value"]
     return key, value
+
+
+def parse_grid(texts: Iterable[str]) -> dict[str, Settings]:
+    """Every combination of KEY=VALUE,VALUE..., named by the settings that vary. A key given again adds values."""
+    options: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        key = parse_override(text)[0]
+        for value in map(str.strip, text.partition("=")[2].split(",")):
+            options.setdefault(key, {})[value] = parse_override(f"{key}={value}")[1]
+    grid = {}
+    for choice in product(*options.values()):
+        chosen = dict(zip(options, choice, strict=True))
+        name = ",".join(f"{key}={value}" for key, value in chosen.items() if len(options[key]) > 1)
+        grid[name or "base"] = {key: options[key][value] for key, value in chosen.items()}
+    return grid
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

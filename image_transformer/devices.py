@@ -1,4 +1,4 @@
-"""Where arrays live: one mesh over the local devices, with batches split and all else copied."""
+"""Where arrays live: one mesh over the devices of all hosts, along which batches are split."""
 
 import contextlib
 import os
@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from image_transformer.errors import UserError
+
 Tree = TypeVar("Tree")
+AXIS = "devices"
+COPIED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
 
 def use_cores() -> None:
@@ -40,7 +45,8 @@ def has_bfloat16() -> bool:
 
 
 def describe() -> str:
-    return f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
+    hosts = f" of {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}{hosts}"
 
 
 def spare_bytes() -> int:
@@ -49,26 +55,59 @@ def spare_bytes() -> int:
     return statistics["bytes_limit"] // 4 if statistics else 2**24  # a CPU is fastest within its caches
 
 
-def sharding(*axes: str) -> NamedSharding:
-    mesh = Mesh(jax.local_devices(), ("batch",), axis_types=(AxisType.Auto,))
-    return NamedSharding(mesh, PartitionSpec(*axes))
+@contextlib.contextmanager
+def if_memory_runs_out(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the second when it places an array
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UserError(f"The device ran out of memory. {advice}") from error
+
+
+def mesh() -> Mesh:
+    """Each host's devices stand together, so its share of a batch is one stretch."""
+    return Mesh(sorted(jax.devices(), key=lambda device: device.process_index), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def sharding(spec: PartitionSpec = COPIED) -> NamedSharding:
+    return NamedSharding(mesh(), spec)
 
 
 def replicate(tree: Tree) -> Tree:
     return jax.device_put(tree, sharding())
 
 
-def shard(tree: Tree) -> Tree:
-    return jax.device_put(tree, sharding("batch"))
-
-
 def divisible(size: int) -> int:
     """The smallest batch of at least this size that the devices can share equally."""
-    return size + -size % jax.local_device_count()
+    return size + -size % jax.device_count()
 
 
-def in_batches(function: Callable[[np.ndarray], Any], count: int, largest: int) -> Iterator[np.ndarray]:
-    """Call `function` on the indices 0 to count - 1 in equal batches, and yield its results.
+def own_share(indices: np.ndarray) -> np.ndarray:
+    """The part of a batch that this host reads."""
+    return np.split(indices, jax.process_count())[jax.process_index()]
+
+
+def from_hosts(share: Any) -> Any:
+    """One batch, split over all devices, from each host's share of it."""
+    return jax.make_array_from_process_local_data(sharding(SPLIT), share)
+
+
+def per_device(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Compile `function(weights, batch, *settings)` for each device to run alone on its share of the batch."""
+
+    def on_all(weights: Any, batch: Any, *settings: Any) -> jax.Array:
+        specs = (COPIED, SPLIT, *[COPIED] * len(settings))
+        on_each = jax.shard_map(function, mesh=mesh(), in_specs=specs, out_specs=SPLIT, check_vma=False)
+        return on_each(weights, batch, *settings)
+
+    return jax.jit(on_all)
+
+
+def in_batches(
+    function: Callable[[Any], jax.Array], read: Callable[[np.ndarray], Any], count: int, largest: int
+) -> Iterator[np.ndarray]:
+    """Read the examples 0 to count - 1 in equal batches, and yield the results of `function` on every host.
 
     The last batch is padded with repeats, whose results are dropped. A small count is rounded up to a power
     of two, so few shapes are ever compiled.
@@ -77,9 +116,9 @@ def in_batches(function: Callable[[np.ndarray], Any], count: int, largest: int) 
     waiting = None
     for start in range(0, count, size):
         # The next batch starts before this one is read, so the device never idles.
-        started = function(np.minimum(np.arange(start, start + size), count - 1))
+        started = function(from_hosts(read(own_share(np.minimum(np.arange(start, start + size), count - 1)))))
         if waiting is not None:
-            yield np.asarray(waiting)
+            yield process_allgather(waiting, tiled=True)
         waiting = started
     if waiting is not None:
-        yield np.asarray(waiting)[: count - start]
+        yield process_allgather(waiting, tiled=True)[: count - start]

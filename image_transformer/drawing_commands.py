@@ -1,16 +1,20 @@
 """The commands that draw: sample, complete and upscale."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
+import jax
 import numpy as np
 
+from image_transformer import hosts
 from image_transformer.conditions import label_numbers
 from image_transformer.config import ImageShape
 from image_transformer.data.loading import read_images, sizes_in
 from image_transformer.errors import require
+from image_transformer.evaluation import TRAINED_ON
 from image_transformer.layers.sampling import Sampling
 from image_transformer.messages import progress, say
 from image_transformer.model.small_image import shrink
@@ -22,7 +26,7 @@ from image_transformer.upscaling import beside_bicubic
 def sample(args: Namespace) -> None:
     """A row for each label at each temperature."""
     run = load_for(args)
-    require(run.classes or not args.label, "This run is not class-conditional, so it takes no --label.")
+    require(run.label_names or not args.label, "This run is not class-conditional, so it takes no --label.")
     chosen = args.label or range(len(run.classes))
     numbers = label_numbers(list(chosen), run.label_names, len(chosen))
     labels = numbers.repeat(args.n) if run.classes else None
@@ -80,7 +84,8 @@ def load_for(args: Namespace) -> Run:
             or (path.parent == out and path.name.startswith("sample-"))
         )
         require(not overwrites, f"--out {args.out} would overwrite some of the input {name}. Choose another.")
-    run = load(args.run)
+    run = load(args.run, checkpoint=args.checkpoint)
+    require(out != (run.folder.path / TRAINED_ON).resolve(), f"--out {args.out} is part of the run. Choose another.")
     require(not args.size or len(args.size) <= 2, "--size takes a side, or a height and a width.")
     return run.resized(args.size[0], args.size[-1]) if args.size else run
 
@@ -116,5 +121,12 @@ def write(
                 bar.update(len(batch))
                 yield from batch
 
-    save_images(args.out, images(), (total, *run.image_shape), rows, beside)
-    say(f"Wrote {total:,} images from step {run.step:,} to {args.out}.")
+    with hosts.together():
+        drawn = images()
+        try:
+            if hosts.is_first():
+                save_images(args.out, drawn, (total, *run.image_shape), rows, beside)
+        finally:
+            if jax.process_count() > 1:  # each host needs all the others until the last batch
+                deque(drawn, maxlen=0)
+    say(f"Wrote {total:,} images from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out}.")

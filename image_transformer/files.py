@@ -1,9 +1,28 @@
-"""Where caches go, and files that are either as they were or complete whenever the process dies."""
+"""Where things are stored, and files that are either as they were or complete whenever the process dies."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import cast
+
+from image_transformer.errors import require
+
+
+def in_a_bucket(path: str | os.PathLike[str]) -> bool:
+    return "://" in str(path)
+
+
+def location(path: str | os.PathLike[str]) -> Path:
+    """A local path, or one such as gs://bucket/run with the same methods."""
+    if not in_a_bucket(path):
+        return Path(path)
+    require(str(path).startswith("gs://"), f"{path} is neither a path nor in a gs:// bucket. Mount its file system.")
+    import fsspec  # these are slow to import
+    from etils import epath
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # or new checkpoints would never show
+    return cast(Path, epath.Path(path))
 
 
 def cache_root() -> Path:
@@ -12,16 +31,29 @@ def cache_root() -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system's error for a full disk does not say which file was being written."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a hidden path to write to, which takes the place of `path` if the block succeeds."""
     partial = path.with_name(f".{os.getpid()}.{path.name}")
     try:
-        yield partial
+        with naming(path):
+            yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+def write_whole(path: Path, content: str | bytes) -> None:
+    # A bucket shows an object only once it is whole.
+    with nullcontext(path) if in_a_bucket(path) else replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)

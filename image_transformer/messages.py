@@ -4,12 +4,29 @@ import sys
 
 from tqdm import tqdm
 
+muted = False  # on every host but the first
+
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if not muted:
+        tqdm.write(message, file=sys.stderr)
+
+
+def show(result: object) -> None:
+    if not muted:
+        print(result, flush=True)
 
 
 def progress(label: str, total: int, unit: str = "image", initial: int = 0) -> tqdm:
     """A bar that shows only for work of over a second, and is sparing with lines in a log file."""
     interval = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(desc=label, total=total, unit=unit, initial=initial, delay=1, mininterval=interval, dynamic_ncols=True)
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        initial=initial,
+        delay=1,
+        mininterval=interval,
+        dynamic_ncols=True,
+        disable=muted,
+    )

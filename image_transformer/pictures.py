@@ -1,5 +1,6 @@
 """Images as files: a contact sheet, an array, or a folder of PNGs."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,14 @@ class Comparison(NamedTuple):
 
 def to_picture(image: np.ndarray) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+
+
+def file_bits_per_dim(images: np.ndarray, kind: str) -> float:
+    """With each image as a lossless "png" or "webp" file of its own, header included."""
+    files = io.BytesIO()
+    for image in images:
+        to_picture(image).save(files, kind, optimize=True, lossless=True)
+    return 8 * files.tell() / images.size
 
 
 def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Comparison | None = None) -> Image.Image:

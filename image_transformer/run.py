@@ -13,34 +13,52 @@ from image_transformer import batch_sizes, devices
 from image_transformer.conditions import ANY, Labels, checked_images, label_numbers
 from image_transformer.config import Config, ImageShape
 from image_transformer.config_file import read_config
-from image_transformer.errors import UserError, require
+from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
-from image_transformer.training import checkpoints
+from image_transformer.model.inspection import attention_weights, mean_states
+from image_transformer.summaries import summary_html
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.metrics import Row, read_metrics
 from image_transformer.training.step import Weights, scored_item, split
 
 Arrays = dict[str, np.ndarray]  # a model's batch, of any length
+PRETRAINED = Path(__file__).parent / "pretrained"
 
 
-def load(path: str | Path) -> "Run":
-    """The run in a folder, at its latest checkpoint. Nothing in the folder is executed."""
+def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str | int = "best") -> "Run":
+    """The run in a folder, or "pretrained". Nothing in the folder is executed.
+
+    `checkpoint` is "best" on validation, "latest" or a step. `model` is the subclass that the run was trained with.
+    """
     devices.use_cores()
-    folder = RunFolder(path)
-    data = folder.record["data"]
-    step = checkpoints.latest_step(folder.checkpoints)
-    if step is None:
-        raise UserError(f"{path} has no checkpoint yet. Let it train for longer.")
-    config = read_config(folder.config_file)
-    graph, shapes = outline(config, tuple(data["image_shape"]), data["classes"])
-    weights = checkpoints.restore(folder.checkpoints, step, scored_item(config.optimizer), shapes)
-    return Run(nnx.merge(graph, weights), config, folder, step, data["classes"])
+    folder = folder_of(path)
+    record = folder.record
+    require("model_class" in record, f"{path} is not the run of an image model.")
+    require(
+        record["model_class"] == model.__name__,
+        f"{path} was trained with the model {record['model_class']}, not {model.__name__}. "
+        "In Python, pass that class as `model`.",
+    )
+    config, data = read_config(folder.config_file), record["data"]
+    graph, shapes = outline(config, tuple(data["image_shape"]), data["classes"], model)
+    weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
+    return Run(nnx.merge(graph, weights), config, folder, step, data["classes"], title)
 
 
-def outline(config: Config, shape: ImageShape, classes: Sequence[str]) -> tuple[nnx.GraphDef, Weights]:
+def folder_of(path: str | Path) -> RunFolder:
+    """Of a run that exists. A folder of your own named pretrained is "./pretrained"."""
+    folder = RunFolder(PRETRAINED if path == "pretrained" else path)
+    require(folder.record_file.is_file(), f"{path} is not a run folder: it has no run.json.")
+    return folder
+
+
+def outline(
+    config: Config, shape: ImageShape, classes: Sequence[str], model: type[ImageModel] = ImageModel
+) -> tuple[nnx.GraphDef, Weights]:
     """The model without its weights, and their shapes."""
-    return split(nnx.eval_shape(lambda: ImageModel(config.model, shape, nnx.Rngs(0), len(classes))))
+    return split(nnx.eval_shape(lambda: model(config.model, shape, nnx.Rngs(0), len(classes))))
 
 
 class Run:
@@ -51,9 +69,16 @@ class Run:
     """
 
     def __init__(
-        self, model: ImageModel, config: Config, folder: RunFolder, step: int, classes: Sequence[str] = ()
+        self,
+        model: ImageModel,
+        config: Config,
+        folder: RunFolder,
+        step: int,
+        classes: Sequence[str] = (),
+        checkpoint: str = "latest",  # or "best", or both
     ) -> None:
-        self.model, self.config, self.folder, self.step = model, config, folder, step
+        self.model, self.config, self.folder, self.step, self.checkpoint = model, config, folder, step, checkpoint
+        self.name = "pretrained" if folder.path == PRETRAINED else str(folder.path)
         self.image_shape = model.order.image_shape
         self.classes = tuple(classes) if config.model.conditioning == "class" else ()
         self.label_names = self.classes + (ANY,) * (config.model.label_dropout > 0)
@@ -61,13 +86,26 @@ class Run:
         self._weights = devices.replicate(weights)
 
         def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-            return jax.jit(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))
+            return devices.per_device(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))
 
-        self._bits, self._log_probs = compiled(ImageModel.bits), compiled(ImageModel.log_probs)
+        self._bits, self._log_probs = compiled(type(model).bits), compiled(type(model).log_probs)
         self._draw = compiled(draw_images)
+        self._attention, self._features = compiled(attention_weights), compiled(mean_states)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.folder.path)!r}, step={self.step}, image_shape={self.image_shape})"
+        return f"Run({self.name!r}, step={self.step}, image_shape={self.image_shape})"
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
+
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of metrics.jsonl."""
+        return read_metrics(self.folder.path)
+
+    @property
+    def augmented(self) -> bool:
+        return self.config.model.augmentation > 0
 
     @property
     def order(self) -> np.ndarray:
@@ -76,16 +114,53 @@ class Run:
 
     def bits(self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None) -> np.ndarray:
         """float32 [N, H, W, C]: the bits spent on each value."""
-        arrays = self._inputs(images, labels, sources)
+        arrays = self.inputs(images, labels, sources)
         return joined(self.bits_in_batches(picker(arrays), len(images)), arrays["images"].shape, np.float32)
 
     def log_probs(
         self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None
     ) -> np.ndarray:
         """float32 [N, H, W, C, 256]: each value's whole distribution, in natural logarithms."""
-        arrays = self._inputs(images, labels, sources)
+        arrays = self.inputs(images, labels, sources)
         batches = self._map(self._log_probs, picker(arrays), len(images), batch_sizes.for_log_probs(self.model))
         return joined(batches, (*arrays["images"].shape, 256), np.float32)
+
+    def attention(
+        self,
+        image: np.ndarray,
+        row: int,
+        column: int,
+        channel: int = 0,
+        labels: Labels | None = None,
+        sources: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """float32 [layers, heads, H, W]: where self-attention looks when one value of one image is predicted.
+
+        Each map sums to one. A token's weight lies on the pixel that the token predicts.
+        """
+        sources = None if sources is None else np.reshape(sources, (-1, *np.shape(sources)[-3:]))
+        arrays = self.inputs(np.asarray(image)[None], labels, sources)
+        token = self.model.order.token_at(row, column, channel)
+        (weights,) = self._map(self._attention, picker(arrays), 1, 1, token)
+        return self.model.order.on_image(weights[0]).sum(-1)
+
+    def features(
+        self,
+        images: np.ndarray,
+        layer: int | None = None,
+        labels: Labels | None = None,
+        sources: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """float32 [N, width]: the mean token vector after a layer, counted from 1; 0 is the embedding.
+
+        With no layer, all of them: [N, layers + 1, width].
+        """
+        config, arrays = self.config.model, self.inputs(images, labels, sources)
+        require(layer in (None, *range(config.layers + 1)), f"The layer is from 0 to {config.layers}, not {layer}.")
+        batches = self._map(self._features, picker(arrays), len(images), batch_sizes.for_bits(self.model))
+        if layer is None:
+            return joined(batches, (len(images), config.layers + 1, config.width), np.float32)
+        return joined((batch[:, layer] for batch in batches), (len(images), config.width), np.float32)
 
     def sample(
         self,
@@ -138,8 +213,8 @@ class Run:
             'train with model.positions = "none" and rotary or relative positions.',
         )
         require(min(height, width) >= 1, f"A picture cannot be {width} x {height}.")
-        graph, _ = outline(self.config, (height, width, self.image_shape[2]), self.classes)
-        return Run(nnx.merge(graph, self._weights), self.config, self.folder, self.step, self.classes)
+        graph, _ = outline(self.config, (height, width, self.image_shape[2]), self.classes, type(self.model))
+        return Run(nnx.merge(graph, self._weights), self.config, self.folder, self.step, self.classes, self.checkpoint)
 
     # The same, a batch at a time, for more images than memory holds.
 
@@ -175,7 +250,7 @@ class Run:
         )
         if labels is None and self.classes and not self.config.model.label_dropout:
             labels = np.arange(count) % len(self.classes)
-        arrays = self._inputs(images, labels, sources) | {"numbers": np.arange(count)}
+        arrays = self.inputs(images, labels, sources) | {"numbers": np.arange(count)}
         settings = (keep_rows, np.uint32(seed), sampling, None if guidance == 1 else float(guidance))
         return self._map(self._draw, picker(arrays), count, self._drawing_batch, *settings)
 
@@ -191,13 +266,13 @@ class Run:
         largest: int,
         *rest: object,
     ) -> Iterator[np.ndarray]:
-        return devices.in_batches(
-            lambda which: function(self._weights, devices.shard(fetch(which)), *rest), count, largest
-        )
+        with devices.if_memory_runs_out("Pass fewer images at a time, or give evaluate a lower --batch-size."):
+            yield from devices.in_batches(lambda batch: function(self._weights, batch, *rest), fetch, count, largest)
 
-    def _inputs(self, images: np.ndarray, labels: Labels | None, sources: np.ndarray | None) -> Arrays:
+    def inputs(self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None) -> Arrays:
+        """A user's arrays, checked, as a batch for the model."""
         config, arrays = self.config.model, {"images": checked_images(images, self.image_shape)}
-        if self.classes:
+        if self.label_names:
             require(labels is not None or config.label_dropout, "This run is class-conditional, so it needs labels.")
             given = len(self.classes) if labels is None else labels
             arrays["labels"] = label_numbers(given, self.label_names, len(images))

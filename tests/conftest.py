@@ -16,6 +16,7 @@ import image_transformer as it
 def pytest_addoption(parser):
     default = Path(__file__).parent / "reference"
     parser.addoption("--reference-dir", type=Path, default=default, help="recordings for test_reference.py")
+    parser.addoption("--kills", type=int, default=3, help="how often test_resuming.py kills one run")
 
 
 def pytest_runtest_setup(item):
@@ -26,10 +27,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def temporary_caches(tmp_path_factory):
     os.environ["IMAGE_TRANSFORMER_CACHE"] = str(tmp_path_factory.getbasetemp() / "prepared")
-    cache = str(tmp_path_factory.getbasetemp() / "compiled")
-    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
+    base = tmp_path_factory.getbasetemp()
+    cache = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")  # workers share it
+    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from image_transformer.config import ModelConfig
 from image_transformer.layers.attention import attend, blocked_attention, fused_attention
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
 from image_transformer.layers.positions import with_relative_terms
+from image_transformer.layers.splash import splash_attention
 from image_transformer.model.order import Order
 
 
@@ -70,6 +71,14 @@ def test_fast_attention_equals_dense(kernel, pattern, length):
 def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
     monkeypatch.setattr("image_transformer.layers.attention.SCORE_BYTES", 0)
     assert_equals_dense(blocked_attention, *CASES[name], jnp.float32, 2e-5)
+
+
+SPLASH_CASES = {"window": (Window(100), 300), "1D": (Blocks1D(70), 260), "2D": blocks_2d(9, 30, (4, 8), (2, 4))}
+
+
+@pytest.mark.parametrize(("pattern", "length"), SPLASH_CASES.values(), ids=SPLASH_CASES)
+def test_splash_attention_equals_dense(pattern, length):
+    assert_equals_dense(partial(splash_attention, interpret=True), pattern, length, jnp.float32, 2e-5)
 
 
 @pytest.mark.gpu

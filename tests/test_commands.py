@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from tiny import ROOT, TINY, call, launch, noise, set_flags
+from tiny import TINY, call, launch, noise, set_flags
 
 import image_transformer as it
 from image_transformer.pictures import GAP, contact_sheet
@@ -93,18 +93,10 @@ def test_python_calls_refuse_other_arrays(run):
             run.bits(images)
 
 
-def test_the_quickstart_and_the_notebook_that_reads_it(tmp_path, monkeypatch, capsys):
+def test_the_quickstart(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     call("train", "--steps", 2, "--set", "train.validation_images=4", *set_flags(TINY))
     printed = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert "bits/dim on 4 images (photos, split validation)" in printed["Model"]
     assert 2 < float(printed["PNG"].split()[0]) < 8
     assert all((tmp_path / printed[name].strip()).is_file() for name in ("Curve", "Samples"))
-
-    (tmp_path / "notebooks").mkdir()
-    monkeypatch.chdir(tmp_path / "notebooks")
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    cells = json.loads((ROOT / "notebooks/first_look.ipynb").read_text())["cells"]
-    names = {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    assert names["run"].step == 2

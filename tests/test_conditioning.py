@@ -1,6 +1,7 @@
 """Classes, completion and super-resolution, through the Python calls and the commands."""
 
 import json
+from dataclasses import replace as replace_fields
 
 import jax
 import numpy as np
@@ -11,7 +12,9 @@ from tiny import CLASSES, SHAPE, call, noise, random_run, write_pictures
 
 import image_transformer as it
 from image_transformer.config_file import replace
+from image_transformer.data.dataset import Split
 from image_transformer.data.fitting import area_resize
+from image_transformer.evaluation import labelled_for
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import GAP, HEADING, contact_sheet
 from image_transformer.upscaling import bicubic, quality
@@ -46,7 +49,7 @@ def test_labels_are_names_or_numbers():
 
 def test_label_dropout_trains_the_any_class_in_its_share():
     model = random_run("raster", "class", label_dropout=0.25).model
-    vectors = model.condition({"labels": np.zeros(4000, int)}, jax.random.split(jax.random.key(0), 4000)).label
+    (vectors,) = model.condition({"labels": np.zeros(4000, int)}, jax.random.split(jax.random.key(0), 4000)).vectors
     assert (vectors == model.labels(model.any_class)).all(1).mean() == pytest.approx(0.25, abs=0.03)
 
 
@@ -80,15 +83,34 @@ def test_evaluate_matches_classes_by_name(class_run, tmp_path):
     assert score.bits_per_dim == pytest.approx(class_run.bits(images, labels=[1, 2]).mean())
     unlabelled = it.evaluate(class_run, str(tmp_path / "some/bee"))
     assert (unlabelled.given, unlabelled.bits_per_dim) == (None, pytest.approx(class_run.bits(images[:1]).mean()))
-    write_pictures(tmp_path / "some", ["wasp/1.png"])
+    asked = it.evaluate(class_run, str(tmp_path / "some"), unconditional=True)
+    assert (asked.given, asked.bits_per_dim) == (None, pytest.approx(class_run.bits(images).mean()))
+    write_pictures(tmp_path / "some", ["wasp/1.png"], noise(1, seed=5))
+    assert it.evaluate(class_run, str(tmp_path / "some")).given is None
+
+
+def test_without_the_label_any_every_image_needs_a_known_class(class_run, tmp_path):
+    strict, images = random_run("raster", "class"), replace_fields(Split.of(noise(1)), labels=np.zeros(1, int))
     with pytest.raises(it.UserError, match="no class 'wasp'"):
-        it.evaluate(class_run, str(tmp_path / "some"))
-
-
-def test_training_a_class_model_needs_labels(class_run, tmp_path):
+        labelled_for(strict, replace_fields(images, classes=("wasp",)), "here", unconditional=False)
+    with pytest.raises(it.UserError, match="always needs the class"):
+        labelled_for(strict, replace_fields(images, classes=("ant",)), "here", unconditional=True)
     np.save(tmp_path / "bare.npy", noise(9))
+    settings = {"data.source": str(tmp_path / "bare.npy"), "model.label_dropout": 0}
     with pytest.raises(it.UserError, match="needs labels"):
-        it.train(replace(class_run.config, {"data.source": str(tmp_path / "bare.npy")}), tmp_path / "run")
+        it.train(replace(class_run.config, settings), tmp_path / "run")
+
+
+@pytest.mark.parametrize("classes", [(), ("bee", "wasp")])
+def test_fine_tuning_starts_new_classes_as_any(class_run, tmp_path, classes):
+    images = noise(9)
+    np.savez(tmp_path / "mine.npz", image=images, **({"label": np.resize(classes, 9)} if classes else {}))
+    still = {"optimizer.learning_rate": 0, "optimizer.muon_learning_rate": 0, "data.source": tmp_path / "mine.npz"}
+    tuned = it.train(replace(class_run.config, still), tmp_path / "run", class_run.folder.path)
+    assert tuned.classes == classes
+    np.testing.assert_allclose(tuned.bits(images), class_run.bits(images), rtol=1e-5)
+    for own, parents in zip(classes, ["bee", "any"], strict=False):
+        np.testing.assert_allclose(tuned.bits(images, own), class_run.bits(images, parents), rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["paper_2d", "wavefront"])

@@ -15,7 +15,7 @@ from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
 from image_transformer.run import outline
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import initial_state, make_step
+from image_transformer.training.step import make_step, outline_state
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
 
@@ -29,6 +29,9 @@ def as_if_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_trains_and_samples_at_a_tiny_size(path, data, tmp_path):
     settings = {"data.source": str(data), "data.size": None, "data.test_split": None, "train.steps": 1}
+    # With these equal too, files that differ only in their numbers share their compiled programs.
+    settings |= {f"optimizer.{name}": 0.01 for name in ("learning_rate", "muon_learning_rate", "weight_decay")}
+    settings["model.dropout"] = 0.1
     settings["model.encoder_layers"] = min(it.read_config(path).model.encoder_layers, 1)
     run = it.train(it.read_config(path, TINY | settings), tmp_path)
     assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
@@ -37,11 +40,11 @@ def test_it_trains_and_samples_at_a_tiny_size(path, data, tmp_path):
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
-    config = it.read_config(path)
+    config = it.read_config(path, {"train.batch_size": 2})
     graph, weights = outline(config, (32, 32, 3), "0123456789")
-    state = jax.eval_shape(lambda weights: initial_state(weights, config.optimizer), weights)
-    batch = devices.shard({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
-    step = make_step(graph, config.train, config.optimizer).trace(state, batch, 0, 1)
+    state = outline_state(weights, config.train, config.optimizer)
+    batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
+    step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
     draw = jax.jit(lambda w: draw_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(weights)
 
     model, program = config.model, str(step.jaxpr)
@@ -55,7 +58,21 @@ def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu,
         assert not any("stablehlo.exponential" in line and "bf16" in line for line in lines)
 
 
-@pytest.mark.parametrize(("name", "millions"), [("cifar10_paper", 38.3), ("cifar10_fast", 7.1)])
+@pytest.mark.parametrize("name", ["cifar10_paper", "cifar10_fast", "cifar10_paper_upscale_2d"])
+def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
+    monkeypatch.setattr(devices, "platform", lambda: "tpu")
+    settings = {"train.batch_size": 2, "train.shard_state": True, "model.layers": 2, "model.full_attention_every": 2}
+    config = it.read_config(ROOT / f"experiments/{name}.toml", settings)
+    graph, weights = outline(config, (32, 32, 3), ())
+    state = outline_state(weights, config.train, config.optimizer)
+    step, batch = make_step(graph, weights, config.train, config.optimizer), {"images": noise(2, (32, 32, 3))}
+    program = jax.export.export(step, platforms=["tpu"])(state, batch, 0, 1).mlir_module()
+    assert program.count("@tpu_custom_call") >= 2 * 3  # for each pattern, a kernel forward and two backward
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("cifar10_paper", 38.3), ("cifar10_fast", 7.1), ("cifar10_small_classes", 3.5)]
+)
 def test_the_headline_models_have_their_sizes(name, millions):
     _, weights = outline(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)

@@ -13,9 +13,10 @@ import image_transformer as it
 from image_transformer.config import ModelConfig
 from image_transformer.layers.decoding import decode
 from image_transformer.model.drawing import ImageDecoder
-from image_transformer.model.image_model import ImageModel, patterns
+from image_transformer.model.image_model import ImageModel
 from image_transformer.model.order import Order
 from image_transformer.model.small_image import shrink
+from image_transformer.training.folder import RunFolder
 from image_transformer.training.step import initial_state, make_step, split
 
 MODELS = [(family, conditioning) for family in FAMILIES for conditioning in ("none", "class", "small_image")]
@@ -87,12 +88,13 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     shape = (2, 4, FAMILIES[family][1][2])
     images, labels = 120 + noise(2, shape) // 16 + np.uint8([0, 8])[:, None, None, None], np.arange(2)
     graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES)))
-    state, step = initial_state(weights, optimizer), make_step(graph, replace(config.train, batch_size=2), optimizer)
+    train = replace(config.train, batch_size=2)
+    state, step = initial_state(weights, train, optimizer), make_step(graph, weights, train, optimizer)
     steps = 2000 if config.model.distribution == "dmol" else 800  # its scales start a hundred times too wide
     for number in range(steps):
         state, loss = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
 
-    run = it.Run(nnx.merge(graph, state["weights"]), config, None, steps, CLASSES)
+    run = it.Run(nnx.merge(graph, state["weights"]), config, RunFolder(""), steps, CLASSES)
     given = {"none": {}, "class": {"labels": labels}, "small_image": {"sources": shrink(images, 2)}}[conditioning]
     if given:
         np.testing.assert_array_equal(run.sample(2, temperature=0, **given), images)
@@ -129,7 +131,7 @@ def test_a_model_without_absolute_positions_draws_larger_pictures(family):
 def test_a_uniform_model_spends_eight_bits():
     run = random_run("paper")
     graph, weights = split(run.model)
-    uniform = it.Run(nnx.merge(graph, jax.tree.map(jnp.zeros_like, weights)), run.config, None, 0)
+    uniform = it.Run(nnx.merge(graph, jax.tree.map(jnp.zeros_like, weights)), run.config, RunFolder(""), 0)
     np.testing.assert_allclose(uniform.bits(noise(2)), 8, rtol=1e-6)
 
 
@@ -148,5 +150,5 @@ def test_a_wavefront_takes_156_passes_and_loses_no_neighbour():
 @pytest.mark.parametrize("shape", [(8, 200, 3), (200, 8, 3), (40, 40, 1), (6, 2, 3)])
 def test_the_window_reaches_its_rows_at_any_width(name, shape):
     config = ModelConfig(order=name, window_rows=2)
-    order = Order(config, shape)
-    assert patterns(config, order)[0].visible(order.tokens[2:], order.tokens[:-2]).all()
+    model = nnx.eval_shape(lambda: ImageModel(config, shape, nnx.Rngs(0)))
+    assert model.layout.patterns[-1].visible(model.order.tokens[2:], model.order.tokens[:-2]).all()

@@ -18,7 +18,7 @@ from image_transformer.layers.attention import blocked_attention
 from image_transformer.layers.patterns import Blocks1D
 from image_transformer.layers.positions import sinusoids
 from image_transformer.model.distributions import in_float32
-from image_transformer.model.image_model import ImageModel, patterns
+from image_transformer.model.image_model import ImageModel
 from image_transformer.model.mixtures import dmol_channel
 from image_transformer.model.order import Order
 from image_transformer.training.step import split
@@ -30,7 +30,7 @@ FILES = {
     "test_dmol": ["dmol"],
     "test_whole_model": ["model_1d", "model_2d", "model_dmol", "model_img2img"],
 }
-PAPER = {"style": "paper", "rotary": False, "token_shift": False, "precision": "float32"}
+PAPER = {"style": "paper", "rotary": False, "token_shift": False, "macaron": False, "precision": "float32"}
 SUBPIXELS = {"embedding": "previous_subpixel", "distribution": "categorical"}
 
 
@@ -91,7 +91,9 @@ def test_local_1d(case):
 def test_masked_local_2d(case):
     config = ModelConfig(**attention_settings(case))
     order = Order(config, (*case["shift_source"].shape, 1))
-    check_attention(case, patterns(config, order)[0], order.cells)
+    check_attention(
+        case, nnx.eval_shape(lambda: ImageModel(config, order.image_shape, nnx.Rngs(0))).layout.patterns[0], order.cells
+    )
     shift = recorded_shift(order, case["query_shape"])[:, 0]
     sources = np.where(shift < 0, -1, order.cells[shift])
     np.testing.assert_array_equal(sources, case["shift_source"].ravel()[order.cells])

@@ -29,7 +29,7 @@ def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
 
 def test_scoring_and_drawing_need_no_communication_between_devices():
     run = random_run("wavefront", "small_image")
-    batch = devices.shard({"images": noise(4, run.image_shape), "numbers": np.arange(4)})
+    batch = devices.from_hosts({"images": noise(4, run.image_shape), "numbers": np.arange(4)})
     for function, settings in ((run._bits, ()), (run._draw, (0, 0, Sampling(), None))):
         program = function.lower(run._weights, batch, *settings).compile().as_text()
         assert not [word for word in ("all-gather", "all-reduce", "all-to-all") if word in program]

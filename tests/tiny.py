@@ -17,6 +17,8 @@ from image_transformer.data.loading import open_dataset
 from image_transformer.pictures import to_picture
 from image_transformer.run import outline
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.metrics import read_metrics
+from image_transformer.training.step import split
 
 ROOT = Path(__file__).parent.parent
 SHAPE = (4, 6, 3)
@@ -28,6 +30,7 @@ TINY = {f"model.{name}": value for name, value in SIZES.items()}
 TINY |= {"train.batch_size": 3, "train.validations": 2, "optimizer.warmup_steps": 2}
 
 PAPER = {"style": "paper", "positions": "sinusoidal", "rotary": False, "token_shift": False, "pre_norm": False}
+PAPER |= {"macaron": False}
 ONE_D, TWO_D = {"order": "raster", "attention": "blocks_1d"}, {"order": "blocks", "attention": "blocks_2d"}
 CATEGORICAL = {"embedding": "previous_subpixel", "distribution": "categorical"}
 DMOL = {"embedding": "previous_pixel", "distribution": "dmol"}
@@ -103,6 +106,14 @@ def pixels(split):
 
 def class_names(split):
     return [split.classes[label] if label >= 0 else None for label in split.labels]
+
+
+def weights(run):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(split(run.model)[1])])
+
+
+def scores(folder, name="train"):
+    return {row["step"]: row.get(f"{name}_bits_per_dim") for row in read_metrics(folder)}
 
 
 def set_flags(settings):

@@ -48,18 +48,22 @@ class Split:
         """At most `count` images from all over the split, which may be sorted by class."""
         return self.subset(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
 
-    def numbered(self, classes: Sequence[str], where: str) -> "Split":
+    @property
+    def classes_present(self) -> list[str]:
+        return [self.classes[label] for label in np.unique(self.labels) if label >= 0]
+
+    def numbered(self, classes: Sequence[str], where: str, optional: bool = False) -> "Split":
         """With each label as its name's place among a model's classes."""
         missing = (self.labels < 0).sum()
         require(
-            not missing,
+            optional or not missing,
             f"The model needs labels, and {missing:,} of the {len(self):,} images in {where} have none. "
             "Give each class a subfolder, or the arrays a `label`.",
         )
         numbers = {name: number for number, name in enumerate(classes)}
-        unknown = [self.classes[label] for label in np.unique(self.labels) if self.classes[label] not in numbers]
+        unknown = [name for name in self.classes_present if name not in numbers]
         require(not unknown, f"The model has no class {listed(unknown)}, as {where} does. It has {listed(classes)}.")
-        table = np.array([numbers.get(name, -1) for name in self.classes], np.int32)
+        table = np.array([numbers.get(name, -1) for name in self.classes] + [-1], np.int32)
         return replace(self, labels=table[self.labels], classes=tuple(classes))
 
 

@@ -19,7 +19,12 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     """In an order that is the same on every system, without what systems leave lying around."""
     with os.scandir(folder) as found:
         kept = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
-    return sorted(kept, key=lambda entry: composed(entry.name))
+    return sorted((entry for entry in kept if not is_run(entry)), key=lambda entry: composed(entry.name))
+
+
+def is_run(entry: os.DirEntry[str]) -> bool:
+    """A run kept among the data must not add its own samples to it."""
+    return entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "config.toml"))
 
 
 def composed(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Attention under a pattern: the plain formula, and the two fast ways to compute it over a whole sequence.
+"""Attention under a pattern: the plain formula, and fast ways to compute it over a whole sequence.
 
 Queries are [batch, tokens, heads, depth]. Keys and values may have fewer heads, each shared by a group.
 """
@@ -17,7 +17,7 @@ from image_transformer.errors import require
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window
 
 RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
-SCORE_BYTES = 2**22  # on each device; more than this are not computed at once
+SCORE_BYTES = 2**22  # more than this are not computed at once
 
 
 def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
@@ -59,15 +59,21 @@ def averages(queries: Array, keys: Array, values: Array, penalty: Array | None) 
 averages.defvjp(weigh, weigh_backward)
 
 
-def uses_cudnn(dtype: jnp.dtype, relative_terms: bool) -> bool:
-    """cuDNN takes only half precision, and relative terms make keys longer than it allows."""
-    return devices.platform() == "gpu" and dtype == jnp.bfloat16 and not relative_terms
+def kernel_name(dtype: jnp.dtype, relative_terms: bool) -> str:
+    """The fused kernels are for half precision, and relative terms make keys longer than they allow."""
+    fused = {"gpu": "cuDNN", "tpu": "splash"} if dtype == jnp.bfloat16 and not relative_terms else {}
+    return fused.get(devices.platform(), "blocked")
 
 
 def whole_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
     """Every query of a sequence at once. With no pattern, each sees all the keys."""
-    if uses_cudnn(queries.dtype, relative_terms=keys.shape != values.shape):
+    kernel = kernel_name(queries.dtype, relative_terms=keys.shape != values.shape)
+    if kernel == "cuDNN":
         return fused_attention(queries, keys, values, pattern)
+    if kernel == "splash" and pattern:
+        from image_transformer.layers.splash import splash_attention  # slow to import
+
+        return splash_attention(queries, keys, values, pattern)
     return blocked_attention(queries, keys, values, pattern)
 
 
@@ -77,7 +83,7 @@ def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Patte
         return attend(queries, keys, values, None)
     length, heads = queries.shape[1:3]
     queries, keys, values, visible = in_tiles(queries, keys, values, pattern)
-    tile_bytes = 4 * visible[0].size * heads * len(queries) // jax.local_device_count()
+    tile_bytes = 4 * visible[0].size * heads * len(queries)
     if tile_bytes * len(visible) <= SCORE_BYTES:
         return join(attend(queries, keys, values, visible), length)
     # A tile at a time, with its scores computed again for the gradient, so that they stay in the processor's cache.
@@ -141,7 +147,7 @@ def fused_attention(
     if isinstance(pattern, Window):
         return causal(queries, keys, values, local_window_size=(pattern.lookback, 0))
     if not isinstance(pattern, Blocks1D):
-        # Tiles pose as more heads, so that one mask serves the whole batch however the devices share it.
+        # Tiles pose as more heads, so that one mask serves the whole batch.
         *tiles, visible = in_tiles(queries, keys, values, pattern)
         as_heads = (x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, depth) for x in tiles)
         attended = fused(*as_heads, mask=jnp.repeat(visible, queries.shape[2], 0)[None])

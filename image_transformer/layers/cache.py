@@ -20,8 +20,15 @@ class AttentionCache(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    attention: AttentionCache
-    inputs: Array  # [batch, size, width], of the feed-forward, for the token shift
+    """Each part is None in a pass over a whole sequence."""
+
+    attention: AttentionCache | None = None
+    inputs: Array | None = None  # [batch, size, width], of the feed-forward, for the token shift
+    macaron_inputs: Array | None = None
+
+    @property
+    def nearby(self) -> tuple[Array, Array] | None:
+        return self.attention.nearby if self.attention else None
 
 
 def slots(ring: Array, positions: Array) -> Array:

@@ -11,11 +11,18 @@ from image_transformer import devices
 from image_transformer.config import TransformerConfig
 from image_transformer.layers import cache as ring
 from image_transformer.layers.attention import attend_heads_first, whole_attention
-from image_transformer.layers.cache import LayerCache
+from image_transformer.layers.cache import AttentionCache
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotate, with_relative_terms
 
 KeysAndValues = tuple[Array, Array]
+
+
+class Trace(NamedTuple):
+    """Lists that a pass over a whole sequence fills, layer by layer, for those who want to look inside."""
+
+    states: list[Array]  # the input, then each layer's output
+    queries_and_keys: list[tuple[Array, Array]]  # of self-attention, as its kernel gets them
 
 
 class Places(NamedTuple):
@@ -27,6 +34,7 @@ class Places(NamedTuple):
     extents: tuple[int, ...]  # of each axis
     rotations: Array | None
     neighbours: Array  # [tokens, shifts]
+    trace: Trace | None
 
 
 def linear(
@@ -97,18 +105,20 @@ class SelfAttention(Attention):
             self.relative = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
 
     def __call__(
-        self, x: Array, pattern: Pattern | None, places: Places, cache: LayerCache | None
-    ) -> tuple[Array, LayerCache | None]:
+        self, x: Array, pattern: Pattern | None, places: Places, cache: AttentionCache | None
+    ) -> tuple[Array, AttentionCache | None]:
         queries, (keys, values) = self.queries(x), self.keys_and_values(x)
         if places.rotations is not None:
             queries, keys = rotate(queries, places.rotations), rotate(keys, places.rotations)
         if self.config.relative_distance:
             queries, keys = with_relative_terms(queries, keys, self.relative[...], places.coordinates, places.extents)
+        if places.trace:
+            places.trace.queries_and_keys.append((queries, keys))
 
         if cache is None or pattern is None or (positions := places.positions) is None:
             return self.result(whole_attention(queries, keys, values, pattern)), cache
-        updated, remembered, visible = ring.remember(cache.attention, keys, values, positions, pattern, places.length)
-        return self.result(attend_heads_first(queries, *remembered, visible)), cache._replace(attention=updated)
+        updated, remembered, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
+        return self.result(attend_heads_first(queries, *remembered, visible)), updated
 
 
 class CrossAttention(Attention):
@@ -132,12 +142,12 @@ class FeedForward(nnx.Module):
         if config.token_shift:
             self.shift = nnx.Param(jnp.zeros((shifts, config.width)))
 
-    def __call__(self, x: Array, places: Places, cache: LayerCache | None) -> tuple[Array, LayerCache | None]:
+    def __call__(self, x: Array, places: Places, cache: Array | None) -> tuple[Array, Array | None]:
+        """The cache is a ring of recent inputs."""
         if self.config.token_shift:
             recent = x
             if cache is not None and places.positions is not None:
-                recent = ring.write(cache.inputs, x, places.positions)
-                cache = cache._replace(inputs=recent)
+                recent = cache = ring.write(cache, x, places.positions)
             # The factor lets these multiples learn faster than the other parameters that Adam trains.
             for neighbour, multiple in zip(places.neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
                 x += ring.read(recent, neighbour) * multiple

@@ -1,7 +1,10 @@
 """The layer stack. The same layers take a whole sequence, or with a cache the few tokens of one step."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,13 +18,23 @@ from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotations
-from image_transformer.layers.sublayers import CrossAttention, FeedForward, KeysAndValues, Norm, Places, SelfAttention
+from image_transformer.layers.sublayers import (
+    CrossAttention,
+    FeedForward,
+    KeysAndValues,
+    Norm,
+    Places,
+    SelfAttention,
+    Trace,
+)
 
 
 class Layer(nnx.Module):
     def __init__(self, config: TransformerConfig, layout: Layout, cross: bool, rngs: nnx.Rngs) -> None:
         self.config = config
         axes, shifts = layout.coordinates.shape[1], layout.neighbours.shape[1]
+        if config.macaron:
+            self.macaron, self.macaron_norm = FeedForward(config, shifts, rngs), Norm(config)
         self.attention, self.attention_norm = SelfAttention(config, axes, rngs), Norm(config)
         if cross:
             self.cross_attention, self.cross_attention_norm = CrossAttention(config, rngs), Norm(config)
@@ -33,17 +46,20 @@ class Layer(nnx.Module):
         pattern: Pattern | None,
         places: Places,
         memory: KeysAndValues | None,
-        cache: LayerCache | None,
+        cache: LayerCache,
         key: Array | None,
-    ) -> tuple[Array, LayerCache | None]:
-        keys = split(key, 3)
-        y, cache = self.attention(self.enter(x, self.attention_norm), pattern, places, cache)
-        x = self.leave(x, y, self.attention_norm, keys[0])
+    ) -> tuple[Array, LayerCache]:
+        keys, (attention, inputs, macaron_inputs) = split(key, 4), cache
+        if self.config.macaron:
+            y, macaron_inputs = self.macaron(self.enter(x, self.macaron_norm), places, macaron_inputs)
+            x = self.leave(x, y, self.macaron_norm, keys[0])
+        y, attention = self.attention(self.enter(x, self.attention_norm), pattern, places, attention)
+        x = self.leave(x, y, self.attention_norm, keys[1])
         if memory is not None:
-            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, decoding=cache is not None)
-            x = self.leave(x, y, self.cross_attention_norm, keys[1])
-        y, cache = self.feed_forward(self.enter(x, self.feed_forward_norm), places, cache)
-        return self.leave(x, y, self.feed_forward_norm, keys[2]), cache
+            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, places.positions is not None)
+            x = self.leave(x, y, self.cross_attention_norm, keys[2])
+        y, inputs = self.feed_forward(self.enter(x, self.feed_forward_norm), places, inputs)
+        return self.leave(x, y, self.feed_forward_norm, keys[3]), LayerCache(attention, inputs, macaron_inputs)
 
     def enter(self, x: Array, norm: Norm) -> Array:
         return norm(x) if self.config.pre_norm else x
@@ -56,10 +72,12 @@ class Layer(nnx.Module):
 class Transformer(nnx.Module):
     """It has a layer for each of the layout's patterns, and fits any other layout with as many."""
 
-    def __init__(self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs, cross: bool = False) -> None:
+    def __init__(
+        self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs, cross: bool = False, layer: type[Layer] = Layer
+    ) -> None:
         self.config = config
         self.dtype = devices.compute_dtype(config.precision)
-        self.layers = nnx.List(Layer(config, layout, cross, rngs) for _ in layout.patterns)
+        self.layers = nnx.List(layer(config, layout, cross, rngs) for _ in layout.patterns)
         if config.pre_norm:
             self.final_norm = Norm(config)
 
@@ -71,20 +89,26 @@ class Transformer(nnx.Module):
         positions: Array | None = None,  # [tokens], with a cache; -1 in a step's unused lanes
         cache: list[LayerCache] | None = None,
         key: Array | None = None,  # for dropout
+        trace: Trace | None = None,
     ) -> tuple[Array, list[LayerCache]]:
         config = self.config
         turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
-        places = Places(positions, len(layout.coordinates), coordinates, layout.extents, turns, neighbours)
+        places = Places(positions, len(layout.coordinates), coordinates, layout.extents, turns, neighbours, trace)
 
         input_key, *keys = split(key, len(self.layers) + 1)
         x = x.astype(self.dtype)
         if config.style == "paper":
             x = dropout(x, config.dropout, input_key)
-        updated = []
+        states, updated = trace.states if trace else [], []
+        states.append(x)
         for n, (layer, pattern) in enumerate(zip(self.layers, layout.patterns, strict=True)):
-            x, after = layer(x, pattern, places, memory[n] if memory else None, cache[n] if cache else None, keys[n])
-            updated += [after] if after else []
+            through: Callable = partial(layer, pattern=pattern, places=places, key=keys[n])
+            if config.rematerialise and key is not None:
+                through = jax.checkpoint(through)
+            x, after = through(x, memory=memory[n] if memory else None, cache=cache[n] if cache else LayerCache())
+            states.append(x)
+            updated.append(after)
         return self.final_norm(x) if config.pre_norm else x, updated
 
     def memory(self, encoded: Array) -> list[KeysAndValues]:
@@ -98,7 +122,11 @@ class Transformer(nnx.Module):
         rows = batch * (config.key_value_heads or config.heads)
         depths = config.head_size + (sum(layout.extents) if config.relative_distance else 0), config.head_size
         return [
-            LayerCache(empty_attention_cache(rows, depths, self.dtype, pattern, length, lanes), inputs)
+            LayerCache(
+                empty_attention_cache(rows, depths, self.dtype, pattern, length, lanes),
+                inputs,
+                inputs if config.macaron else None,
+            )
             for pattern in layout.patterns
             if pattern
         ]
@@ -106,12 +134,12 @@ class Transformer(nnx.Module):
     def stage_length(self, cache: list[LayerCache], layout: Layout) -> int:
         """How many passes may follow a call of `start_stage`."""
         length, layers = len(layout.coordinates), zip(cache, layout.patterns, strict=True)
-        tiles = [keys_seen(pattern, length)[1].shape[1] for layer, pattern in layers if layer.attention.nearby]
+        tiles = [keys_seen(pattern, length)[1].shape[1] for layer, pattern in layers if layer.nearby]
         return math.gcd(*tiles) or length
 
     def start_stage(self, cache: list[LayerCache], layout: Layout, position: Array) -> list[LayerCache]:
         return [
             layer._replace(attention=enter_tile(layer.attention, position, pattern, len(layout.coordinates)))
             for layer, pattern in zip(cache, layout.patterns, strict=True)
-            if pattern
+            if pattern and layer.attention
         ]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from image_transformer.config import ImageShape, ModelConfig
+from image_transformer.errors import require
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 LEFT_AND_ABOVE = ((0, -1), (-1, 0))
@@ -54,6 +55,16 @@ class Order:
     def known(self, others: np.ndarray) -> np.ndarray:
         # Embeddings read values only through tables that pass here, which makes every model causal.
         return np.where(self.steps[others] < self.steps[:, None], others, -1)
+
+    def token_at(self, row: int, column: int, channel: int = 0) -> int:
+        """The token that predicts this value."""
+        inside = all(0 <= place < size for place, size in zip((row, column, channel), self.image_shape, strict=True))
+        require(inside, f"Row {row}, column {column}, channel {channel} lies outside an image of {self.image_shape}.")
+        return int(self.tokens[row, (column * self.image_shape[2] + channel) // self.token_channels])
+
+    def on_image(self, values: np.ndarray) -> np.ndarray:
+        """A number for each token, [..., tokens], as [..., height, width, cells in a pixel]."""
+        return values[..., self.tokens].reshape(*values.shape[:-1], *self.image_shape[:2], -1)
 
     def ranks(self) -> np.ndarray:
         """[height, width, channels]: a value's distribution depends only on values of lower rank."""

@@ -33,7 +33,7 @@ def indices_at(step: int, batch_size: int, count: int, seed: int) -> np.ndarray:
 class Batches:
     """Batches on the devices, padded with repeats until the devices can share them equally.
 
-    Data that fits stays on the devices. Other data is read ahead by threads, in the same order.
+    On one host, data that fits stays on the devices. Otherwise threads read each host's share ahead.
     """
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
@@ -41,10 +41,11 @@ class Batches:
         example_bytes = sum(array.nbytes for array in examples[np.arange(1)].values())
         # A CPU's devices share the host's memory, where the data already is.
         fits = devices.platform() != "cpu" and example_bytes * len(examples) <= devices.spare_bytes()
-        self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits else None
+        alone = jax.process_count() == 1
+        self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits and alone else None
         self.gather = jax.jit(
             lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
-            out_shardings=devices.sharding("batch"),
+            out_shardings=devices.sharding(devices.SPLIT),
         )
         self.readers = ThreadPoolExecutor(READ_AHEAD)
         self.coming: dict[int, Future[Batch]] = {}
@@ -57,7 +58,7 @@ class Batches:
         return self.coming[step].result()
 
     def read(self, step: int) -> Batch:
-        return jax.device_put(self.examples[self.indices(step)], devices.sharding("batch"))
+        return devices.from_hosts(self.examples[devices.own_share(self.indices(step))])
 
     def indices(self, step: int) -> np.ndarray:
         indices = indices_at(step, self.batch_size, len(self.examples), self.seed)

@@ -1,42 +1,130 @@
 """Orbax checkpoints. Each part of the state is an item of its own, so that scoring reads only the weights."""
 
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from jax import Array
 
 from image_transformer import devices
 from image_transformer.errors import UserError
+from image_transformer.files import in_a_bucket
+
+Notes = dict[str, Any]  # whatever else resuming needs, as JSON
 
 
-def latest_step(directory: Path) -> int | None:
-    """Of the checkpoints that are whole: Orbax gives a checkpoint its number as its name only then."""
-    return max((int(path.name) for path in directory.glob("*") if path.name.isdigit()), default=None)
+@jax.jit
+def checksum(tree: Any) -> Array:
+    """The wrapping sum of every number's bits, which is the same however the arrays are sharded."""
+    return sum((jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in jax.tree.leaves(tree)), jnp.uint32(0))
 
 
-def writer(directory: Path) -> ocp.CheckpointManager:
-    # Keeping two lets a reader finish with the older one while training goes on.
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    return ocp.CheckpointManager(directory, options=options)
+def cause_of(error: BaseException) -> str:
+    """TensorStore's messages run to pages; the operating system's words are what a user needs."""
+    code = re.search(r"os_error_code='(\d+)'", str(error))
+    return os.strerror(int(code[1])) if code else (str(error) or repr(error)).splitlines()[0][:200]
 
 
-def save(manager: ocp.CheckpointManager, step: int, items: dict[str, Any]) -> None:
-    """Returns once the arrays are copied; the files are written in the background."""
-    arguments = {name: ocp.args.StandardSave(item) for name, item in items.items()}
-    manager.save(step, args=ocp.args.Composite(**arguments), force=True)
+class Checkpoints:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints that are whole, in order."""
+        paths = self.directory.iterdir() if self.directory.exists() else ()
+        # Orbax names a local checkpoint by its number only once it is whole. In a bucket it leaves a mark.
+        numbered = (path for path in paths if path.name.isdigit())
+        return sorted(int(p.name) for p in numbered if not in_a_bucket(p) or (p / "commit_success.txt").exists())
+
+    def notes(self, step: int) -> Notes:
+        with self.reading(step) as path:
+            return json.loads((path / "notes" / "metadata").read_bytes())
+
+    def scores(self) -> dict[int, float]:
+        """On validation, of the checkpoints that have one."""
+        scores = {}
+        for step in self.steps():
+            with suppress(UserError, KeyError):  # a damaged checkpoint must not hide the others
+                scores[step] = self.notes(step)["validation"]
+        return scores
+
+    def restore(self, step: int, name: str, like: Any) -> Any:
+        """One item, with the structure, shapes and shardings of `like`, whatever devices wrote it."""
+        notes = self.notes(step)
+        with self.reading(step) as path, ocp.StandardCheckpointer() as checkpointer:
+            item = checkpointer.restore(path / name, like)
+            if int(checksum(item)) != notes["checksums"][name]:
+                raise ValueError(f"the checksum of its {name} is wrong")
+        return item
+
+    @contextmanager
+    def reading(self, step: int) -> Iterator[Path]:
+        try:
+            with devices.if_memory_runs_out("It cannot hold this checkpoint."):
+                yield self.directory / str(step)
+        except (UserError, PermissionError):
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+            others = ", ".join(str(other) for other in self.steps() if other != step)
+            cure = (
+                f"If it is damaged, move it away to go on with the others: {others}."
+                if others
+                else "It may be damaged, and there is no other."
+            )
+            raise UserError(
+                f"The checkpoint {self.directory / str(step)} cannot be read, or does not fit the config: "
+                f"{cause_of(error)}\n{cure}"
+            ) from error
 
 
-def restore(directory: Path, step: int, name: str, like: Any) -> Any:
-    """One item, in the structure and shapes of `like`, on whatever devices there are now."""
-    target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.sharding()), like)
-    path = directory / str(step)
-    try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(path / name, target)
-    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-        cause = str(error).splitlines()[0][:200]
-        raise UserError(
-            f"The checkpoint {path} is damaged, or does not fit the config: {cause}\n"
-            "If there is an earlier one beside it, move this one away to use that."
-        ) from error
+class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
+    """Keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory, self.scores = directory, Checkpoints(directory).scores()
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        with self.writing():
+            self.manager = ocp.CheckpointManager(directory, options=options)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*sorted(steps)[-2:], best_step(steps, self.scores)}
+        return [step in kept for step in steps]
+
+    def is_best(self, validation: float) -> bool:
+        return all(validation <= score for score in self.scores.values())
+
+    def save(self, step: int, state: dict[str, Any], notes: Notes, validation: float | None) -> None:
+        """Returns once the arrays are copied; the files are written in the background."""
+        if validation is not None:
+            self.scores[step], notes = validation, notes | {"validation": validation}
+        notes = notes | {"checksums": {name: int(checksum(item)) for name, item in state.items()}}
+        items = {name: ocp.args.StandardSave(item) for name, item in state.items()}
+        with self.writing():
+            self.manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+
+    def close(self) -> None:
+        with self.writing():
+            self.manager.close()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UserError(
+                f"A checkpoint could not be written to {self.directory}: {cause_of(error)}\n"
+                "Earlier ones are untouched, and the same command resumes from the last."
+            ) from error
+
+
+def best_step(steps: Sequence[int], scores: dict[int, float]) -> int | None:
+    """The one with the lowest validation score, and of equals the later."""
+    return min((step for step in steps if step in scores), key=lambda step: (scores[step], -step), default=None)

@@ -3,35 +3,41 @@
 import json
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
+import jax
 import tomli_w
 
-from image_transformer.config_file import flatten, read_toml, tables_of
+from image_transformer import devices, hosts
+from image_transformer.config_file import flatten, read_toml, replace, settings_of, tables_of
 from image_transformer.errors import UserError, require
-from image_transformer.files import write_whole
-from image_transformer.training.checkpoints import latest_step
+from image_transformer.files import in_a_bucket, location, write_whole
+from image_transformer.training.checkpoints import Checkpoints, best_step
+from image_transformer.training.locks import lock
+from image_transformer.training.metrics import read_metrics
 
 FORMAT_VERSION = 1
 PACKAGES = ("image-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+# These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
+PLACES = {"data.source", "data.data_dir"}
+MEANS = {"train.accumulation", "train.shard_state", "train.checkpoint_minutes", "model.rematerialise"}
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = location(path)
         self.record_file, self.config_file = self.path / "run.json", self.path / "config.toml"
-        self.checkpoints = self.path.absolute() / "checkpoints"
+        self.absolute_path = self.path if in_a_bucket(path) else self.path.resolve()
+        self.checkpoints = Checkpoints(self.absolute_path / "checkpoints")
 
     @property
     def record(self) -> dict[str, Any]:
-        require(self.record_file.is_file(), f"{self.path} is not a run folder: it has no run.json.")
         try:
             record = json.loads(self.record_file.read_bytes())
-            stored = record["format_version"]
+            stored = int(record["format_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.record_file} is damaged, or is not a run's record: {error}.") from error
         require(
@@ -43,36 +49,77 @@ class RunFolder:
     def write_record(self, record: dict[str, Any]) -> None:
         write_whole(self.record_file, json.dumps(record, indent=2) + "\n")
 
+    @property
+    def finished(self) -> bool:
+        return bool(steps := self.checkpoints.steps()) and steps[-1] == self.record["steps"]
+
+    def choose_checkpoint(self, choice: str | int = "best") -> tuple[int, str]:
+        """The step of "best", "latest" or a number, and what to call it. Before any validation, the latest is best."""
+        steps = self.checkpoints.steps()
+        require(steps, f"{self.path} has no checkpoint yet. Let it train for longer.")
+        best = best_step(steps, self.checkpoints.scores())
+        choices = {"best": best or steps[-1], "latest": steps[-1]} | {str(step): step for step in steps}
+        require(str(choice) in choices, f"The checkpoint is one of {', '.join(choices)}, not {choice!r}.")
+        step = hosts.from_first(choices[str(choice)])  # hosts may look at different moments
+        return step, " and ".join(["best"] * (step == best) + ["latest"] * (step == steps[-1])) or "earlier"
+
+    def read_weights(self, shapes: Any, item: str, choice: str | int = "best") -> tuple[Any, int, str]:
+        """An item of the chosen checkpoint, copied to every device, with the checkpoint's step and title."""
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.sharding()), shapes)
+        while True:
+            step, title = self.choose_checkpoint(choice)
+            try:
+                return self.checkpoints.restore(step, item, like), step, title
+            except UserError:
+                if jax.process_count() > 1 or self.choose_checkpoint(choice)[0] == step:  # else training replaced it
+                    raise
+
     @contextmanager
-    def claim(self, config: Any, facts: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder for training: a new run's, or one with the same config and facts, to resume."""
+    def claim(self, config: Any, facts: dict[str, Any], files: dict[str, bytes] | None = None) -> Iterator[None]:
+        """Hold the folder for training: a new run's, which gets the files, or one with the same config and facts."""
+        same = {key: value for key, value in settings_of(config).items() if key not in PLACES}
+        hosts.require_agreement(repr((same, facts)), "The hosts were given different settings or different data.")
+        with ExitStack() as held:
+            with hosts.together():
+                if hosts.is_first():
+                    self.require_no_other_files()
+                    held.enter_context(lock(self.path))
+                    self.start_or_resume(config, facts, files or {})
+            yield
+
+    def require_no_other_files(self) -> None:
         require(not self.path.is_file(), f"{self.path} is a file. Name a folder with --out.")
         self.path.mkdir(parents=True, exist_ok=True)
+        empty = not self.path.exists() or all(path.name.startswith(".") for path in self.path.iterdir())
         require(
-            self.record["versions"] if self.record_file.exists() else not any(self.path.glob("[!.]*")),
+            empty or (self.record_file.exists() and "versions" in self.record),
             f"{self.path} holds files but no run. Name a new or empty folder with --out.",
         )
-        try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UserError(f"Another process is training in {self.path}. Stop it, or use another --out.") from error
-        with held:
-            if latest_step(self.checkpoints) is None:  # nothing is there to lose
-                versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-                self.write_record({"format_version": FORMAT_VERSION, "versions": versions, **facts})
-            else:
-                self.require_same(config, facts)
-            write_whole(self.config_file, tomli_w.dumps(tables_of(config)))
-            yield
+
+    def start_or_resume(self, config: Any, facts: dict[str, Any], files: dict[str, bytes]) -> None:
+        if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
+            self.require_same(config, facts)
+        if not resuming:
+            parent = self.record.get("init_from") if self.record_file.exists() else None
+            require(
+                not parent or "init_from" in facts,
+                f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
+            )
+            versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+            self.write_record({"format_version": FORMAT_VERSION, "versions": versions, **facts})
+            for name, content in files.items():
+                write_whole(self.path / name, content)
+        write_whole(self.config_file, tomli_w.dumps(tables_of(config)))
 
     def require_same(self, config: Any, facts: dict[str, Any]) -> None:
         record = self.record
-        before = read_toml(self.config_file) | dict(flatten({name: record.get(name) for name in facts}))
+        # Read as `load` reads it, so that a setting which is newer than the run does not count as a change.
+        stored = tables_of(replace(type(config)(), read_toml(self.config_file)))
+        before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in facts}))
         now = dict(flatten(tables_of(config))) | dict(flatten(facts))
-        # Data that has moved is still the same data: its fingerprint is among the facts.
         changed = [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
-            for key in sorted((before.keys() | now.keys()) - {"data.source", "data.data_dir"})
+            for key in sorted((before.keys() | now.keys()) - PLACES - MEANS)
             if before.get(key) != now.get(key)
         ]
         require(

@@ -1,35 +1,60 @@
 """A run's measurements, as metrics.jsonl and as TensorBoard events."""
 
 import json
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from image_transformer.files import write_whole
+from image_transformer import hosts
+from image_transformer.errors import UserError
+from image_transformer.files import naming, write_whole
 
 Row = dict[str, float]
 
 
 def read_metrics(folder: Path) -> list[Row]:
     path = folder / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]  # a killed run may leave half a line
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}. Mend the line, or move the file away.") from error
 
 
 class MetricsWriter:
+    """Only the first host writes."""
+
     def __init__(self, folder: Path, step: int) -> None:
         """Rows after `step`, where training resumes, are dropped: they are about to be measured again."""
-        from tensorboardX import SummaryWriter  # slow to import, and only training needs it
+        from tensorboardX.event_file_writer import EventsWriter  # slow to import, and only training needs it
 
-        self.path = folder / "metrics.jsonl"
-        kept = [row for row in read_metrics(folder) if row["step"] <= step]
-        write_whole(self.path, "".join(json.dumps(row) + "\n" for row in kept))
-        self.seconds = kept[-1]["seconds"] if kept else 0.0  # of training so far
-        self.events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        self.path, self.events = folder / "metrics.jsonl", None
+        self.rows = [row for row in read_metrics(folder) if row["step"] <= step] if hosts.is_first() else []
+        if hosts.is_first():
+            self.write_rows()
+            (folder / "tensorboard").mkdir(exist_ok=True)
+            # Unlike the usual writer, this one has no thread, in which a full disk's error would get lost.
+            self.events = EventsWriter(str(folder / "tensorboard" / "events"))
+            self.write_event(step=step + 1, session_log={"status": "START"})  # TensorBoard drops later rows too
 
-    def write(self, step: int, row: Row) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **row}) + "\n")
-        for name, value in row.items():
-            self.events.add_scalar(name, value, step)
+    def add(self, step: int, row: Row) -> None:
+        self.rows.append({"step": step, **row})
+        if self.events:
+            self.write_rows()
+            self.write_event(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in row.items()]})
+
+    def write_event(self, **fields: object) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        if self.events:
+            with naming(self.path.parent / "tensorboard"):
+                self.events.write_event(Event(wall_time=time.time(), **fields))
+                self.events.flush()
+
+    def write_rows(self) -> None:
+        # The file is short. Replacing it leaves no half line, and works in buckets, which cannot append.
+        write_whole(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
 
     def close(self) -> None:
-        self.events.close()
+        if self.events:
+            with suppress(OSError):  # each event was flushed, so any failure has been raised already
+                self.events.close()

@@ -1,6 +1,7 @@
 """One training step: a pure function of the state, the batch and the step's number."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from image_transformer import devices
 from image_transformer.config import OptimizerConfig, TrainConfig
@@ -31,44 +33,79 @@ def scored_item(config: OptimizerConfig) -> str:
     return "average" if config.average_decay else "weights"
 
 
-def initial_state(weights: Weights, config: OptimizerConfig) -> State:
-    return jax.jit(state_from, static_argnums=1, out_shardings=devices.sharding())(weights, config)
-
-
 def state_from(weights: Weights, config: OptimizerConfig) -> State:
     optimizer = make_optimizer(config, total_steps=1).init(weights)
     state = {"weights": weights, scored_item(config): weights, "optimizer": optimizer}
     return jax.tree.map(jnp.copy, state)  # the step overwrites its input
 
 
-def in_rounds(batch: Batch) -> tuple[Batch, Array]:
-    """The batch and each example's place in it, as [rounds, examples, ...], with every device busy in every round.
+def split_axis(array: Array, train: TrainConfig) -> int | None:
+    """A sharded state splits each array along the first axis that the devices can share equally."""
+    axes = (axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0)
+    return next(axes, None) if train.shard_state else None
 
-    An accelerator takes one round. A CPU takes a little at a time, which is faster and bounds its memory.
+
+def spec(array: Array, train: TrainConfig) -> PartitionSpec:
+    axis = split_axis(array, train)
+    return devices.COPIED if axis is None else PartitionSpec(*[None] * axis, devices.AXIS)
+
+
+def outline_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    """The shape and the sharding of each array of the state."""
+    shapes = jax.eval_shape(partial(state_from, config=config), weights)
+    return jax.tree.map(lambda x: x.update(sharding=devices.sharding(spec(x, train))), shapes)
+
+
+def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    return jax.tree.map(lambda x: x.sharding, outline_state(weights, train, config))
+
+
+def initial_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    return jax.jit(state_from, static_argnums=1, out_shardings=placement(weights, train, config))(weights, config)
+
+
+def in_rounds(batch: Batch, places: Array, at_least: int) -> tuple[Batch, Array]:
+    """One device's share of the batch as equal rounds, [rounds, examples, ...].
+
+    A CPU always takes a little at a time, which is faster and bounds its memory.
     """
-    size = len(jax.tree.leaves(batch)[0])
-    share, example_values = size // jax.local_device_count(), sum(x.size for x in batch.values()) // size
-    at_once = max(CPU_ROUND_VALUES // example_values, 1) if devices.platform() == "cpu" else share
-    rounds = next((n for n in range(1, share) if share % n == 0 and share // n <= at_once), max(share, 1))
-    return jax.tree.map(lambda x: x.reshape(-1, rounds, *x.shape[1:]).swapaxes(0, 1), (batch, jnp.arange(size)))
+    share, values = len(places), sum(x.size for x in batch.values())
+    wanted = max(at_least, values / CPU_ROUND_VALUES) if devices.platform() == "cpu" else at_least
+    rounds = next((n for n in range(1, share) if n >= wanted and share % n == 0), share)
+    return jax.tree.map(lambda x: x.reshape(rounds, -1, *x.shape[1:]), (batch, places))
 
 
-def make_step(graph: nnx.GraphDef, train: TrainConfig, config: OptimizerConfig) -> Step:
+def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
     """The model's `loss(batch, key)` takes a key for each example, and gives a number for each."""
 
-    def share_of_loss(weights: Weights, batch: Batch, key: Array, places: Array) -> Array:
+    def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> Array:
         losses = nnx.merge(graph, weights).loss(batch, jax.vmap(jax.random.fold_in, (None, 0))(key, places))
         return losses.sum(where=places < train.batch_size) / train.batch_size  # the rest is padding
 
+    def sum_over_devices(x: Array) -> Array:
+        if (axis := split_axis(x, train)) is None:
+            return jax.lax.psum(x, devices.AXIS)
+        return jax.lax.psum_scatter(x, devices.AXIS, scatter_dimension=axis, tiled=True)
+
+    # Each device runs the model alone, whatever its kernels, and the gradients are summed once at the end.
+    @jax.shard_map(
+        mesh=devices.mesh(),
+        in_specs=(devices.COPIED, devices.SPLIT, devices.SPLIT, devices.COPIED),
+        out_specs=(devices.COPIED, jax.tree.map(lambda array: spec(array, train), weights)),
+        check_vma=False,
+    )
+    def loss_and_gradients(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Weights]:
+        def add_round(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
+            return jax.tree.map(jnp.add, sums, jax.value_and_grad(share_of_loss)(weights, *part, key)), None
+
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
+        sums, _ = jax.lax.scan(add_round, zeros, in_rounds(batch, places, train.accumulation))
+        return jax.tree.map(sum_over_devices, sums)
+
     def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:
         key = jax.random.fold_in(jax.random.key(train.seed, impl="threefry2x32"), number)
-
-        def add_round(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
-            shares = jax.value_and_grad(share_of_loss)(state["weights"], part[0], key, part[1])
-            return jax.tree.map(jnp.add, sums, shares), None
-
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, state["weights"])
-        (loss, gradients), _ = jax.lax.scan(add_round, zeros, in_rounds(batch))
+        places = jnp.arange(devices.divisible(train.batch_size))
+        loss, gradients = loss_and_gradients(state["weights"], batch, places, key)
         updates, optimizer = make_optimizer(config, total_steps).update(gradients, state["optimizer"], state["weights"])
         updated = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": optimizer}
         if config.average_decay:
@@ -77,4 +114,4 @@ def make_step(graph: nnx.GraphDef, train: TrainConfig, config: OptimizerConfig) 
             updated["average"] = optax.incremental_update(updated["weights"], state["average"], 1 - decay)
         return updated, loss
 
-    return jax.jit(step, donate_argnums=0, out_shardings=devices.sharding())
+    return jax.jit(step, donate_argnums=0, out_shardings=(placement(weights, train, config), devices.sharding()))

@@ -1,0 +1,105 @@
+"""What each command does. Each imports JAX only once its arguments have been checked."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import image_transformer as it
+from image_transformer.config_file import Settings, parse_grid, parse_override
+from image_transformer.errors import require
+from image_transformer.files import replacing, write_whole
+from image_transformer.messages import say, show
+
+
+def configure(args: argparse.Namespace) -> Callable[[Settings], it.Config]:
+    """What makes a config from the experiment file, the flags and more settings."""
+    flags = {"data.source": args.data, "train.steps": args.steps, "train.minutes": args.minutes}
+    given, base = {key: value for key, value in flags.items() if value is not None}, None
+    if args.init_from:
+        from image_transformer.fine_tuning import defaults_after
+        from image_transformer.run import folder_of
+
+        base = defaults_after(it.read_config(folder_of(args.init_from).config_file))
+
+    def config_with(settings: Settings) -> it.Config:
+        twice = settings.keys() & (given.keys() | ({"train.seed"} if getattr(args, "seeds", None) else set()))
+        require(
+            not twice, f"{' and '.join(sorted(twice))} is given both by --set and by an option of its own. Keep one."
+        )
+        return it.read_config(args.experiment, settings | given, base)
+
+    return config_with
+
+
+def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
+    name = Path(args.experiment).stem if args.experiment else "tuned" if args.init_from else "quickstart"
+    if args.data:
+        name += "-" + re.sub(r"\W+", "-", Path(args.data).absolute().stem)
+    return args.out or Path("runs", name + ending)
+
+
+def train(args: argparse.Namespace) -> None:
+    seed = {} if args.seed is None else {"train.seed": args.seed}
+    config = configure(args)(dict(map(parse_override, args.set)) | seed)
+    it.train(config, folder_for(args), args.init_from, args.profile)
+
+
+def sweep(args: argparse.Namespace) -> None:
+    config_with = configure(args)
+    configs = {name: config_with(settings) for name, settings in parse_grid(args.set).items()}
+    from image_transformer.sweeps import sweep_table
+
+    show(sweep_table(it.sweep(configs, folder_for(args, "-sweep"), args.seeds, args.init_from)))
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
+    score = it.evaluate(it.load(args.run, checkpoint=args.checkpoint), *options, args.unconditional, args.prove)
+    fields = asdict(score)
+    proof = fields.pop("proof") or {}
+    show(json.dumps(fields | proof) if args.json else score)
+    require(not score.proof or score.proof.proof_holds, "The proof fails, so this model's scores cannot be trusted.")
+
+
+def draw(args: argparse.Namespace) -> None:
+    from image_transformer import drawing_commands
+
+    getattr(drawing_commands, args.name)(args)
+
+
+def plot(args: argparse.Namespace) -> None:
+    require(args.out.suffix.lower() in (".png", ".pdf", ".svg"), f"--out ends in .png, .pdf or .svg, not {args.out}.")
+    from image_transformer.reports import curves_figure
+
+    figure = curves_figure(args.runs)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(args.out) as partial:
+        figure.savefig(partial)
+    say(f"Wrote {args.out}.")
+
+
+def human_test(args: argparse.Namespace) -> None:
+    require(args.out.suffix.lower() in (".html", ".htm"), f"--out ends in .html, not {args.out}.")
+    from image_transformer.human_test import human_test_page
+
+    run = it.load(args.run, checkpoint=args.checkpoint)
+    page = human_test_page(run, args.temperature, args.pairs, args.seconds, args.title, args.data, args.seed)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(args.out, page)
+    say(f"Wrote {args.out} from step {run.step:,}, the {run.checkpoint} checkpoint. Open it in a browser.")
+
+
+def benchmark(args: argparse.Namespace) -> None:
+    config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
+    require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
+    from image_transformer.benchmark import benchmark
+
+    line = (
+        "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "
+        "peak {peak_memory_mb:6,.0f} MB   {matrix_share:5.1%} of the matrix rate of {device}"
+    )
+    for row in benchmark(config, args.jobs, args.batch_sizes, args.seconds):
+        print(json.dumps(row) if args.json else line.format(**row), flush=True)

@@ -1,0 +1,41 @@
+"""Attention on a TPU: JAX's splash kernel, which skips every block of keys that a pattern hides."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+from image_transformer.layers.patterns import Pattern
+
+BLOCK = 128  # tokens; the kernel takes only whole blocks
+
+
+@dataclass(frozen=True)
+class PatternMask(splash.Mask):
+    """Worked out a block at a time. A token of padding sees itself, as the kernel needs every row to see a key."""
+
+    pattern: Pattern
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.length + -self.length % BLOCK,) * 2
+
+    def __getitem__(self, block: tuple[slice, slice]) -> np.ndarray:
+        tokens, last = np.arange(self.shape[0]), self.length - 1
+        query, key = tokens[block[0], None], tokens[block[1]]
+        real = (query <= last) & (key <= last)
+        return np.where(real, self.pattern.visible(query.clip(max=last), key.clip(max=last)), query == key)
+
+
+def splash_attention(queries: Array, keys: Array, values: Array, pattern: Pattern, interpret: bool = False) -> Array:
+    """With `interpret`, the kernel runs slowly on any device."""
+    length, heads, depth = queries.shape[1:]
+    masks = splash.MultiHeadMask([PatternMask(pattern, length)] * heads)
+    kernel = splash.make_splash_mha_single_device(masks, interpret=interpret)
+    padding = (0, 0), (0, -length % BLOCK), (0, 0), (0, 0)
+    heads_first = (jnp.pad(x, padding).swapaxes(1, 2) for x in (queries * depth**-0.5, keys, values))
+    return jax.vmap(kernel)(*heads_first).swapaxes(1, 2)[:, :length]

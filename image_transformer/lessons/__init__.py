@@ -1,0 +1,1 @@
+"""Attention from first principles: the workings of the notebook of that name."""

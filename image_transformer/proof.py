@@ -1,0 +1,122 @@
+"""A score proved by compression: the model drives a range coder, and the images come back from its bytes alone.
+
+The decoding loop never holds a value before its turn. A model that peeks at the future has nothing to peek at there,
+and cannot reach its claim.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import constriction
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.experimental import io_callback
+
+from image_transformer import batch_sizes
+from image_transformer.layers.decoding import decode
+from image_transformer.messages import progress
+from image_transformer.model.drawing import ImageDecoder, with_rounded_kernels
+from image_transformer.model.image_model import Batch
+from image_transformer.model.small_image import shrink
+from image_transformer.pictures import file_bits_per_dim
+from image_transformer.run import Arrays, Run
+from image_transformer.training.step import Weights, split
+
+CODER_BITS = 24  # the coder's probabilities have this many, so it never spends more on a value
+SLACK_PER_VALUE, SLACK = 0.002, 64  # bits, for rounded probabilities and for the end of the stream
+DISTRIBUTIONS = constriction.stream.model.Categorical(perfect=False)
+
+# (probabilities [values, 256], where those values are in [images, tokens, channels]) -> the values
+Coder = Callable[[np.ndarray, tuple], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Proof:
+    proved_images: int
+    claimed_bits_per_dim: float
+    coded_bits_per_dim: float
+    png_bits_per_dim: float
+    webp_bits_per_dim: float
+    round_trip: bool
+    proof_holds: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{self.proved_images:,} images take {self.coded_bits_per_dim:.4f} bits/dim when coded, against a claim of "
+            f"{self.claimed_bits_per_dim:.4f}, and {'decode exactly' if self.round_trip else 'do not decode'}.\n"
+            f"PNG takes {self.png_bits_per_dim:.4f} and lossless WebP {self.webp_bits_per_dim:.4f}, headers included."
+        )
+
+
+def prove(run: Run, images: np.ndarray, labels: np.ndarray | None = None) -> Proof:
+    """Labels, which are numbers, and small images are known to both sides, and cost nothing."""
+    bits = run.bits(images, labels)
+    given = {name: array for name, array in run.inputs(images, labels).items() if name != "images"}
+    if run.config.model.conditioning == "small_image":
+        given["sources"] = shrink(images, run.config.model.upscale_factor)
+    codec = Codec(run, len(images), given)
+    stream = codec.compress(images)
+    round_trip = np.array_equal(codec.decompress(stream), images)
+
+    size, slack = 8 * len(stream), SLACK_PER_VALUE * images.size + SLACK
+    claim, least = bits.sum(dtype=np.float64), bits.clip(max=CODER_BITS).sum(dtype=np.float64)
+    holds = bool(round_trip and least - slack <= size <= claim + slack)
+    others = file_bits_per_dim(images, "png"), file_bits_per_dim(images, "webp")
+    return Proof(len(images), float(claim / images.size), size / images.size, *others, round_trip, holds)
+
+
+class Codec:
+    """Both directions run one compiled loop, at one batch size, on one device, so they see the very same numbers."""
+
+    def __init__(self, run: Run, count: int, given: Arrays) -> None:
+        self.order, self.count, self.given = run.model.order, count, given
+        self.batch = min(count, batch_sizes.for_drawing(run.model) // jax.device_count())
+        graph, weights = split(run.model)
+        self.weights = jax.device_put(jax.device_get(weights), jax.local_devices()[0])
+
+        def choose(start: Array, log_probs: Array, positions: Array, channel: int) -> tuple[Array, Array]:
+            values = jax.ShapeDtypeStruct(log_probs.shape[:2], jnp.int32)
+            return start, io_callback(self.code, values, jnp.exp(log_probs), start, positions, channel, ordered=True)
+
+        def loop(weights: Weights, given: Batch, start: Array) -> Array:
+            decoder = ImageDecoder(with_rounded_kernels(nnx.merge(graph, weights)), given)
+            return decode(decoder, self.batch, choose, start)[1]
+
+        self.loop = jax.jit(loop)
+
+    def compress(self, images: np.ndarray) -> bytes:
+        encoder, tokens = constriction.stream.queue.RangeEncoder(), self.order.to_tokens(images).astype(np.int32)
+
+        def write(probabilities: np.ndarray, places: tuple) -> np.ndarray:
+            encoder.encode(values := tokens[places].ravel(), DISTRIBUTIONS, probabilities)
+            return values
+
+        self.drive(write, "Encoding")
+        return encoder.get_compressed().tobytes()
+
+    def decompress(self, stream: bytes) -> np.ndarray:
+        decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(stream, np.uint32))
+        return self.drive(lambda probabilities, _: decoder.decode(DISTRIBUTIONS, probabilities), "Decoding")
+
+    def drive(self, coder: Coder, label: str) -> np.ndarray:
+        self.coder, batches = coder, []
+        with progress(label, self.count) as bar:
+            for start in range(0, self.count, self.batch):
+                which = np.minimum(np.arange(start, start + self.batch), self.count - 1)
+                tokens = self.loop(self.weights, {name: array[which] for name, array in self.given.items()}, start)
+                batches.append(np.asarray(tokens)[: self.count - start])
+                bar.update(len(batches[-1]))
+        return self.order.to_images(np.concatenate(batches)).astype(np.uint8)
+
+    def code(self, *arguments: Array) -> np.ndarray:
+        """One channel of one pass. The batch's padding and the unused lanes are not coded."""
+        probabilities, start, positions, channel = map(np.asarray, arguments)
+        images, lanes = min(self.batch, self.count - int(start)), positions >= 0
+        places = slice(start, start + images), positions[lanes], channel
+        values = np.zeros(probabilities.shape[:2], np.int32)
+        coded = self.coder(probabilities[:images, lanes].reshape(-1, 256).astype(np.float64), places)
+        values[:images, lanes] = coded.reshape(images, -1)
+        return values
