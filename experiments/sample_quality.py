@@ -7,6 +7,7 @@ reference is training images. Validation images show the best that is possible a
 """
 
 import argparse
+import warnings
 from collections.abc import Callable
 from itertools import product
 
@@ -52,10 +53,11 @@ def distances(features: torch.Tensor, reference: torch.Tensor) -> str:
         metric.update(reference, real=True)
         metric.update(features, real=False)
     torch.manual_seed(0)  # of the subsets
-    return "Fréchet {:8.1f}   kernel {:8.4f} (SD over subsets {:.4f})".format(frechet.compute(), *kernel.compute())
+    return "Fréchet {:8.1f}   kernel {:9.4g} (SD over subsets {:.2g})".format(frechet.compute(), *kernel.compute())
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*will save all extracted features")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run")
     parser.add_argument("--features", required=True)

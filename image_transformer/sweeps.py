@@ -10,7 +10,7 @@ from urllib.parse import quote
 import jax
 from tabulate import tabulate
 
-from image_transformer import hosts
+from image_transformer import devices, hosts
 from image_transformer.config import Config
 from image_transformer.config_file import replace
 from image_transformer.errors import Diverged, require
@@ -48,6 +48,7 @@ def sweep(
 
     Finished runs are skipped, and a stopped one resumes.
     """
+    devices.use_cores()
     require(not RunFolder(out).record_file.exists(), f"{out} is a run. Name a folder for the sweep's runs with --out.")
     seeded = {
         name: [replace(config, {"train.seed": seed}) for seed in dict.fromkeys(seeds or [config.train.seed])]
