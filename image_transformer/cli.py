@@ -32,9 +32,7 @@ def parser() -> Parser:
 
     def command(name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True) -> Parser:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(
-            command=function, name=name, cluster=False, coordinator=None, hosts=None, host_index=None
-        )
+        subparser.set_defaults(command=function, name=name)
         if hosts:
             add = subparser.add_argument_group("on several hosts, each running the same command").add_argument
             add("--cluster", action="store_true", help="let JAX find the others, under Slurm, MPI or on a TPU pod")
@@ -151,10 +149,14 @@ def quieten_orbax() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    args = parser().parse_args(arguments)
+    carry_out(parser().parse_args(arguments))
+
+
+def carry_out(args: argparse.Namespace) -> None:
+    """Run `args.command`, and turn a user's mistake into a line or two."""
     quieten_orbax()
     try:
-        if args.cluster or (args.coordinator, args.hosts, args.host_index) != (None, None, None):
+        if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
             it.join_hosts(args.coordinator, args.hosts, args.host_index)
         else:  # hosts that compile together need a cache that they share, which only the user can name
             keep_compiled_programs()

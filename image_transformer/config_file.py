@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from image_transformer.config import Config
 from image_transformer.errors import UserError, require
 from image_transformer.files import location
 
+AnyConfig = TypeVar("AnyConfig")  # a dataclass of dataclasses, with one named train
 Settings = dict[str, Any]  # by dotted key, such as "model.width"
 
 NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
@@ -24,14 +25,17 @@ def read_config(
     path: str | Path | None = None, overrides: Settings | None = None, base: Config | None = None
 ) -> Config:
     """The defaults or `base`, then an experiment file, then overrides such as {"model.width": 128}."""
-    config = base or Config()
+    return layered(base or Config(), path, overrides)
+
+
+def layered(base: AnyConfig, path: str | Path | None, overrides: Settings | None = None) -> AnyConfig:
     settings: Settings = {}
     for layer in (read_toml(location(path)) if path else {}, overrides or {}):
         if "train.minutes" in layer:
             require(layer.get("train.steps") is None, "Give train.steps or train.minutes, not both.")
             settings["train.steps"] = None
         settings |= layer
-    return replace(config, settings)
+    return replace(base, settings)
 
 
 def read_toml(path: Path) -> Settings:

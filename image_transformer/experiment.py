@@ -36,7 +36,9 @@ def train(
 
     `model` may be a subclass with parts of your own.
     """
-    dataset, validation = fit(config, RunFolder(out), init_from, profile, model)
+    if (folder := RunFolder(out)).finished:
+        say(f"To train {out} for longer, use --init-from {out} with a new --out.")
+    dataset, validation = fit(config, folder, init_from, profile, model)
     run = load(Path(out) if out == "pretrained" else out, model)
     report(run, dataset, validation)
     return run
@@ -58,10 +60,8 @@ def fit(
     with hosts.together():
         dataset = open_dataset(config.data, None if config.data.size else shape)
     config = replace(config, data=replace(config.data, source=dataset.source))
-    splits, classes = (
-        dataset.splits(),
-        classes_after(parent, dataset.classes) if parent else tuned.get("classes", dataset.classes),
-    )
+    classes = classes_after(parent, dataset.classes) if parent else tuned.get("classes", dataset.classes)
+    splits = dataset.splits()
     if config.model.conditioning == "class":
         optional = config.model.label_dropout > 0  # an image with no label then has the label "any"
         splits = {
@@ -71,9 +71,8 @@ def fit(
     validation = splits["validation"].spread(config.train.validation_images)
 
     # Compiled whole, since otherwise each weight's shape compiles a random generator of its own.
-    model = nnx.jit(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)))(
-        nnx.Rngs(config.train.seed)
-    )
+    build = nnx.jit(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)))
+    model = build(nnx.Rngs(config.train.seed))
     facts: dict[str, Any] = {
         "model_class": kind.__name__,
         "data": {

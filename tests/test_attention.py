@@ -10,8 +10,9 @@ import pytest
 from image_transformer.config import ModelConfig
 from image_transformer.layers.attention import attend, blocked_attention, fused_attention
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
-from image_transformer.layers.positions import with_relative_terms
+from image_transformer.layers.relative import folded_in, skewed_attention
 from image_transformer.layers.splash import splash_attention
+from image_transformer.layers.trace import Scoring
 from image_transformer.model.order import Order
 
 
@@ -102,8 +103,38 @@ def test_relative_terms_equal_a_look_up_by_offset():
     (queries, keys, values), tables = rng.standard_normal((3, 1, 18, 1, 4), "f"), rng.standard_normal((2, 5, 4), "f")
     row, column = np.moveaxis((coordinates - coordinates[:, None]).clip(-2, 2) + 2, -1, 0)
     scores = np.einsum("qd,qkd->qk", queries[0, :, 0], keys[0, :, 0] + tables[0, row] + tables[1, column]) / 2
-    attended = attend(*with_relative_terms(queries, keys, tables, coordinates, (3, 6)), values, None)
+    attended = attend(*folded_in(queries, keys, tables, coordinates, (3, 6)), values, None)
     np.testing.assert_allclose(attended[0, :, 0], jax.nn.softmax(scores) @ values[0, :, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("farthest", [1, 9, 200])
+@pytest.mark.parametrize("name", ["window of one", "window", "full", "1D ragged", "1D short"])
+def test_skewing_equals_a_look_up_by_distance(name, farthest):
+    (pattern, length), table = CASES[name], np.random.default_rng(1).standard_normal((2 * farthest + 1, 16), "f")
+
+    def explicit(queries, keys, values, pattern):
+        places = np.arange(length)
+        vectors = table[(places - places[:, None]).clip(-farthest, farthest) + farthest]
+        scores = jnp.einsum("bqhd,bqkhd->bhqk", queries, keys.repeat(2, 2)[:, None] + vectors[:, :, None]) / 4
+        weights = jax.nn.softmax(scores, where=pattern.visible(places[:, None], places))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, values.repeat(2, 2))
+
+    found = forward_and_backward(partial(skewed_attention, table=jnp.asarray(table)), pattern, length)
+    for skewed, expected in zip(found, forward_and_backward(explicit, pattern, length), strict=True):
+        np.testing.assert_allclose(skewed, expected, atol=5e-5)
+
+
+def test_traced_weights_and_memory_of_skewed_attention():
+    rng, pattern, length = np.random.default_rng(0), Window(512), 512
+    (queries, keys), table = rng.standard_normal((2, 1, length, 1, 32), "f"), jnp.asarray(rng.standard_normal((41, 32)))
+    kernel = jax.jit(partial(skewed_attention, pattern=pattern))
+    weights = kernel(queries, keys, np.eye(length, dtype="f")[None, :, None], table=table)[0, :, 0]
+    np.testing.assert_allclose(
+        Scoring(queries, keys, pattern, table).weights(np.arange(length))[0, 0], weights, atol=1e-5
+    )
+    gradient = jax.jit(jax.grad(lambda table: jnp.square(kernel(queries, keys, keys, table=table)).sum()))
+    assert gradient.lower(table).compile().memory_analysis().temp_size_in_bytes < 4 * length**2 * 32 / 8
+    assert np.abs(gradient(table)[:21]).min() > 0
 
 
 @pytest.mark.parametrize("kind", ["window", "1D", "2D"])

@@ -15,8 +15,9 @@ from scipy.special import expit, log_softmax, logsumexp
 
 from image_transformer.config import ModelConfig
 from image_transformer.layers.attention import blocked_attention
-from image_transformer.layers.patterns import Blocks1D
+from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.positions import sinusoids
+from image_transformer.layers.relative import skewed_attention
 from image_transformer.model.distributions import in_float32
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.mixtures import dmol_channel
@@ -27,6 +28,7 @@ FILES = {
     "test_positions": ["positions"],
     "test_local_1d": ["local_1d"],
     "test_masked_local_2d": ["local_2d"],
+    "test_relative": ["relative"],
     "test_dmol": ["dmol"],
     "test_whole_model": ["model_1d", "model_2d", "model_dmol", "model_img2img"],
 }
@@ -97,6 +99,16 @@ def test_masked_local_2d(case):
     shift = recorded_shift(order, case["query_shape"])[:, 0]
     sources = np.where(shift < 0, -1, order.cells[shift])
     np.testing.assert_array_equal(sources, case["shift_source"].ravel()[order.cells])
+
+
+def test_relative(case):
+    queries, keys, values, recorded = (case[name].swapaxes(1, 2) for name in ("q", "k", "v", "out"))
+    pattern = Blocks1D(int(case["block_length"])) if "block_length" in case else Window(queries.shape[1])
+    # A farthest row of zeros stands for the distances beyond their table. Rows for later keys are never read.
+    tables = [case[name] for name in ("rel_key", "rel_value") if name in case]
+    tables = [np.pad(x, [(0, 0)] * (x.ndim - 2) + [(1, x.shape[-2]), (0, 0)]) for x in tables]
+    unscaled = queries * queries.shape[-1] ** 0.5
+    assert_close(jax.jit(skewed_attention, static_argnums=3)(unscaled, keys, values, pattern, *tables), recorded)
 
 
 def dmol_in_float64(parameters, image):

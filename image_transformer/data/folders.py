@@ -51,16 +51,20 @@ def holds_images(folder: Path) -> bool:
     return any(is_image(path) for _, path in files_in(folder))
 
 
-def read_folder(folder: Path) -> Source:
-    files = list(files_in(folder))
-    images = [(top, path) for top, path in files if is_image(path)]
-    for parent in sorted({os.path.dirname(path) for _, path in images}):  # noqa: PTH120, as pathlib is slow here
+def require_no_buried_splits(folder: Path, paths: Sequence[Path]) -> None:
+    for parent in sorted({os.path.dirname(path) for path in paths}):  # noqa: PTH120, as pathlib is slow here
         deeper = Path(parent).relative_to(folder).parts[1:]
         require(
             not any(SPLIT_NAMES.get(name.lower()) in ("validation", "test") for name in deeper),
-            f"{parent} looks like held-out images, but would be trained on: splits must lie directly in {folder}. "
+            f"{parent} looks like held-out data, but would be trained on: splits must lie directly in {folder}. "
             "Name the folder that holds the splits, or move them up.",
         )
+
+
+def read_folder(folder: Path) -> Source:
+    files = list(files_in(folder))
+    images = [(top, path) for top, path in files if is_image(path)]
+    require_no_buried_splits(folder, [path for _, path in images])
     others = Counter(path.suffix.lower() or "no ending" for _, path in files if not is_image(path))
     kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common(5))
     require(

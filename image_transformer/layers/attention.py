@@ -25,14 +25,21 @@ def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike | None
     return attend_heads_first(queries, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), visible)
 
 
-def attend_heads_first(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
-    """The same for keys and values that are [..., heads, tokens, depth], or [batch * heads, tokens, depth]."""
+def attend_heads_first(
+    queries: Array, keys: Array, values: Array, visible: ArrayLike | None, terms: Array | None = None
+) -> Array:
+    """The same for keys and values that are [..., heads, tokens, depth], or [batch * heads, tokens, depth].
+
+    `terms`, [batch, heads, queries, keys], are added to the products. They are for decoding, and get no gradient.
+    """
     *batch, length, heads, depth = queries.shape
     # The queries of the heads that share a key head go through one product.
     stacked = queries.swapaxes(-2, -3).reshape(*keys.shape[:-2], -1, depth) * depth**-0.5
     penalty = None
     if visible is not None:  # it is finite, so that rows of padding, which see nothing, hold no NaN
         penalty = jnp.tile(jnp.where(visible, 0, -1e30)[..., None, :, :], (stacked.shape[-2] // length, 1))
+    if terms is not None:
+        penalty = terms.reshape(*stacked.shape[:-1], -1) * depth**-0.5 + (0 if penalty is None else penalty)
     return averages(stacked, keys, values, penalty).reshape(*batch, heads, length, -1).swapaxes(-2, -3)
 
 

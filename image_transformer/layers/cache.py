@@ -63,19 +63,19 @@ def empty_attention_cache(
 
 def remember(
     cache: AttentionCache, keys: Array, values: Array, positions: Array, pattern: Pattern, length: int
-) -> tuple[AttentionCache, tuple[Array, Array], Array]:
-    """Add one step's keys and values. Gives the new cache, the keys and values to attend to, and their mask."""
+) -> tuple[AttentionCache, tuple[Array, Array], Array, Array]:
+    """Add one step's. Gives the new cache, the keys and values to attend to, their positions and mask."""
     keys, values = (x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (keys, values))
     rings = write(cache.rings[0], keys, positions), write(cache.rings[1], values, positions)
     if cache.nearby is None:
         newest, size = positions.max(), rings[0].shape[1]
         held = newest - (newest - jnp.arange(size)) % size  # each slot's position; negative while it is empty
-        return AttentionCache(rings, None), rings, pattern.visible(positions[:, None], held) & (held >= 0)
+        return AttentionCache(rings, None), rings, held, pattern.visible(positions[:, None], held) & (held >= 0)
 
     held, visible = seen_from(positions[0], pattern, length)
     slot = (held == positions[0]).argmax(keepdims=True)
     nearby = write(cache.nearby[0], keys, slot), write(cache.nearby[1], values, slot)
-    return AttentionCache(rings, nearby), nearby, visible[None]
+    return AttentionCache(rings, nearby), nearby, held, visible[None]
 
 
 def enter_tile(cache: AttentionCache, position: Array, pattern: Pattern, length: int) -> AttentionCache:

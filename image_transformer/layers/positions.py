@@ -25,21 +25,3 @@ def rotate(x: Array, rotations: Array) -> Array:
     cos, sin = rotations[:, :1], rotations[:, 1:]
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1).astype(x.dtype)
-
-
-def with_relative_terms(
-    queries: Array, keys: Array, tables: Array, coordinates: Array, extents: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """Longer queries and keys whose score is q . (k + a learned vector for the offset along each axis).
-
-    `tables` is [axes, 2 * farthest + 1, depth]; longer offsets count as the farthest. A query gains its term for
-    every place on each axis, and a key a one-hot code of its own place, so no kernel needs to know of them.
-    """
-    farthest, depth = tables.shape[1] // 2, queries.shape[-1]
-    terms, codes = [], []
-    for table, own, extent in zip(tables.astype(queries.dtype), coordinates.T, extents, strict=True):
-        offsets = jnp.clip(jnp.arange(extent) - own[:, None], -farthest, farthest) + farthest  # [tokens, extent]
-        terms.append(jnp.take_along_axis(queries @ table.T, offsets[None, :, None], -1))
-        codes.append(jnp.broadcast_to((own[:, None] == jnp.arange(extent))[:, None], (*keys.shape[:-1], extent)))
-    rescale = float(1 + sum(extents) / depth) ** 0.5  # attention divides by the root of the longer depth
-    return jnp.concatenate([queries, *terms], -1) * rescale, jnp.concatenate([keys, *codes], -1, keys.dtype)

@@ -13,16 +13,11 @@ from image_transformer.layers import cache as ring
 from image_transformer.layers.attention import attend_heads_first, whole_attention
 from image_transformer.layers.cache import AttentionCache
 from image_transformer.layers.patterns import Pattern
-from image_transformer.layers.positions import rotate, with_relative_terms
+from image_transformer.layers.positions import rotate
+from image_transformer.layers.relative import folded_in, looked_up, skewed_attention
+from image_transformer.layers.trace import Scoring, Trace
 
 KeysAndValues = tuple[Array, Array]
-
-
-class Trace(NamedTuple):
-    """Lists that a pass over a whole sequence fills, layer by layer, for those who want to look inside."""
-
-    states: list[Array]  # the input, then each layer's output
-    queries_and_keys: list[tuple[Array, Array]]  # of self-attention, as its kernel gets them
 
 
 class Places(NamedTuple):
@@ -110,15 +105,25 @@ class SelfAttention(Attention):
         queries, (keys, values) = self.queries(x), self.keys_and_values(x)
         if places.rotations is not None:
             queries, keys = rotate(queries, places.rotations), rotate(keys, places.rotations)
-        if self.config.relative_distance:
-            queries, keys = with_relative_terms(queries, keys, self.relative[...], places.coordinates, places.extents)
+        tables = self.relative[...].astype(x.dtype) if self.config.relative_distance else None
+        table = tables[0] if tables is not None and skews(places.extents, pattern) else None
+        if tables is not None and table is None:
+            queries, keys = folded_in(queries, keys, tables, places.coordinates, places.extents)
         if places.trace:
-            places.trace.queries_and_keys.append((queries, keys))
+            places.trace.attention.append(Scoring(queries, keys, pattern, table))
 
         if cache is None or pattern is None or (positions := places.positions) is None:
+            if table is not None and pattern:
+                return self.result(skewed_attention(queries, keys, values, pattern, table)), cache
             return self.result(whole_attention(queries, keys, values, pattern)), cache
-        updated, remembered, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
-        return self.result(attend_heads_first(queries, *remembered, visible)), updated
+        cache, remembered, held, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
+        terms = None if table is None else looked_up(queries, table, held - positions[:, None])
+        return self.result(attend_heads_first(queries, *remembered, visible, terms)), cache
+
+
+def skews(extents: tuple[int, ...], pattern: Pattern | None) -> bool:
+    """Relative terms are skewed along a sequence that is read in order, and otherwise folded into the keys."""
+    return len(extents) == 1 and pattern is not None
 
 
 class CrossAttention(Attention):

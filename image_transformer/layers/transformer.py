@@ -25,8 +25,9 @@ from image_transformer.layers.sublayers import (
     Norm,
     Places,
     SelfAttention,
-    Trace,
+    skews,
 )
+from image_transformer.layers.trace import Trace
 
 
 class Layer(nnx.Module):
@@ -120,7 +121,8 @@ class Transformer(nnx.Module):
         farthest = (np.arange(length)[:, None] - layout.neighbours)[layout.neighbours >= 0].max(initial=0)
         inputs = jnp.zeros((batch, min(farthest + lanes, length), config.width * config.token_shift), self.dtype)
         rows = batch * (config.key_value_heads or config.heads)
-        depths = config.head_size + (sum(layout.extents) if config.relative_distance else 0), config.head_size
+        folded = config.relative_distance and not skews(layout.extents, layout.patterns[0])
+        depths = config.head_size + (sum(layout.extents) if folded else 0), config.head_size
         return [
             LayerCache(
                 empty_attention_cache(rows, depths, self.dtype, pattern, length, lanes),

@@ -13,9 +13,9 @@ from image_transformer import devices
 from image_transformer.config import OptimizerConfig, TrainConfig, TransformerConfig
 from image_transformer.layers.layout import Layout
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.sublayers import Norm, Trace
+from image_transformer.layers.sublayers import Norm
+from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Layer, Transformer
-from image_transformer.lessons.filters import weights_of
 from image_transformer.training.step import initial_state, make_step, split
 
 LENGTH, SYMBOLS, LAYERS = 16, 8, 4
@@ -65,14 +65,14 @@ def train_shifter(residuals: bool, steps: int = 400, seed: int = 0) -> Findings:
         state, _ = jax.block_until_ready(step(state, batch, number, steps))
 
     @jax.jit
-    def look(symbols: Array) -> tuple[Array, Trace]:
-        return nnx.merge(graph, state["weights"])(symbols, trace := Trace([], [])), trace
+    def look(symbols: Array) -> tuple[Array, list[Array], Array]:
+        logits = nnx.merge(graph, state["weights"])(symbols, trace := Trace([], []))
+        return logits, trace.states, trace.weights(jnp.arange(LENGTH)).mean((0, 2))
 
     symbols = random.integers(SYMBOLS, size=(256, LENGTH))
-    logits, trace = jax.device_get(look(jnp.asarray(symbols)))
-    maps = [[weights_of(q[:, 0], k[:, 0]) for q, k in zip(*pair, strict=True)] for pair in trace.queries_and_keys]
+    logits, states, maps = jax.device_get(look(jnp.asarray(symbols)))
     accuracy = float((logits.argmax(-1)[:, 1:] == symbols[:, :-1]).mean())
-    return Findings(accuracy, np.array([position_accuracy(x) for x in trace.states]), np.mean(maps, 1))
+    return Findings(accuracy, np.array([position_accuracy(x) for x in states]), maps)
 
 
 def position_accuracy(states: np.ndarray) -> float:

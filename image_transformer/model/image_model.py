@@ -13,7 +13,8 @@ from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.dropout import split
 from image_transformer.layers.layout import Layout
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
-from image_transformer.layers.sublayers import KeysAndValues, Trace
+from image_transformer.layers.sublayers import KeysAndValues
+from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Transformer
 from image_transformer.model.augmentation import Augmentation
 from image_transformer.model.distributions import Categorical, Context, Distribution

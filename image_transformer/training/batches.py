@@ -14,6 +14,8 @@ READ_AHEAD = 4  # batches
 
 
 class Examples(Protocol):
+    """Ones that are made as they are asked for set `generated = True`, and are then never all made at once."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]: ...
@@ -41,8 +43,8 @@ class Batches:
         example_bytes = sum(array.nbytes for array in examples[np.arange(1)].values())
         # A CPU's devices share the host's memory, where the data already is.
         fits = devices.platform() != "cpu" and example_bytes * len(examples) <= devices.spare_bytes()
-        alone = jax.process_count() == 1
-        self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits and alone else None
+        alone, stored = jax.process_count() == 1, not getattr(examples, "generated", False)
+        self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits and alone and stored else None
         self.gather = jax.jit(
             lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
             out_shardings=devices.sharding(devices.SPLIT),

@@ -124,6 +124,5 @@ class RunFolder:
         ]
         require(
             not changed,
-            f"{self.path} holds another run: {'; '.join(changed)}.\n"
-            f"Use a new --out, with --init-from {self.path} to start from its weights.",
+            f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.",
         )

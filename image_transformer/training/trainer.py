@@ -23,8 +23,8 @@ from image_transformer.training.watching import Tally, require_finite, stop_requ
 
 LOGGED_STEPS = 100  # about how many rows a run's metrics have
 LESS_MEMORY = (
-    "These save memory and leave the result as it is: a higher train.accumulation, model.rematerialise = true, "
-    "and train.shard_state = true. So does a lower train.batch_size, which changes it."
+    "A higher train.accumulation, model.rematerialise = true and train.shard_state = true all save memory and leave "
+    "the result as it is. Otherwise, lower train.batch_size."
 )
 
 
@@ -53,7 +53,7 @@ class Trainer:
         """Train to the end of the schedule, from the folder's last checkpoint if it has one."""
         done = hosts.from_first(max(folder.checkpoints.steps(), default=0))
         if hosts.from_first(folder.finished):
-            say(f"{folder.path} has finished its {done:,} steps. To train on, use --init-from with a new --out.")
+            say(f"{folder.path} has finished its {done:,} steps.")
             return
         compile_seconds = self.compile()
         if done:

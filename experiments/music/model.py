@@ -1,0 +1,111 @@
+"""A model of tokens: an embedding, a transformer or an LSTM, and a softmax."""
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from experiments.music.config import ModelConfig
+from image_transformer.layers.dropout import dropout, split
+from image_transformer.layers.layout import Layout, rows
+from image_transformer.layers.patterns import Window
+from image_transformer.layers.positions import sinusoids
+from image_transformer.layers.sublayers import linear
+from image_transformer.layers.trace import Trace
+from image_transformer.layers.transformer import Transformer
+
+
+class LSTM(nnx.Module):
+    """The baseline, called as the transformer is. Its cache is its state."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.config, widths = config, [config.width] + [config.lstm_width] * (config.lstm_layers - 1)
+        self.cells = nnx.List(nnx.OptimizedLSTMCell(width, config.lstm_width, rngs=rngs) for width in widths)
+
+    def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[Any]:
+        return [(jnp.zeros((batch, self.config.lstm_width)),) * 2 for _ in self.cells]
+
+    def __call__(
+        self, x: Array, layout: Layout, cache: Any = None, key: Array | None = None, **_: Any
+    ) -> tuple[Array, Any]:
+        states = []
+        for cell, state, own in zip(
+            self.cells, cache or self.empty_cache(len(x), layout, 1), split(key, len(self.cells)), strict=True
+        ):
+            state, x = jax.lax.scan(lambda state, x, cell=cell: cell(state, x), state, x.swapaxes(0, 1))  # type: ignore[misc]
+            x = dropout(x.swapaxes(0, 1), self.config.dropout, own)
+            states.append(state)
+        return x, states
+
+
+class MusicModel(nnx.Module):
+    """Its weights fit any length."""
+
+    def __init__(self, config: ModelConfig, encoding: ModuleType, rngs: nnx.Rngs) -> None:
+        self.config, self.period, self.token_shifts = config, encoding.PERIOD, encoding.TOKEN_SHIFTS
+        self.start = encoding.VOCABULARY  # stands before the first token
+        self.tokens = nnx.Embed(
+            encoding.VOCABULARY + 1, config.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
+        )
+        self.places = nnx.Embed(encoding.PERIOD, config.width, rngs=rngs)
+        layers = config if config.kind == "relative" else replace(config, relative_distance=0)
+        self.core: Any = LSTM(config, rngs) if config.kind == "lstm" else Transformer(layers, self.layout(1), rngs)
+        width = config.lstm_width if config.kind == "lstm" else config.width
+        self.output = linear(config, width, encoding.VOCABULARY, rngs, bias=True, last=True)
+
+    def layout(self, length: int) -> Layout:
+        places = np.arange(length)[:, None]
+        window = Window(min(self.config.window, length))
+        return Layout((window,) * self.config.layers, places, np.maximum(places - self.token_shifts, -1))
+
+    def log_probs(
+        self,
+        tokens: Array,  # [batch, length]
+        positions: Array | None = None,  # of one decoding step, with its cache
+        cache: Any = None,
+        key: Array | None = None,
+        trace: Trace | None = None,
+    ) -> tuple[Array, Any]:
+        """Each token's distribution given the earlier ones, [batch, positions, vocabulary], and the new cache."""
+        layout = self.layout(tokens.shape[1])
+        places = rows(layout.coordinates[:, 0], positions)
+        x = self.tokens(jnp.where(places > 0, tokens[:, places - 1], self.start)) + self.places(places % self.period)
+        if self.config.kind == "absolute":
+            x += rows(sinusoids(layout.coordinates, self.config.width), positions)
+        hidden, cache = self.core(x, layout, positions=positions, cache=cache, key=key, trace=trace)
+        return jax.nn.log_softmax(self.output(hidden).astype(jnp.float32)), cache
+
+    def nats(self, tokens: Array, key: Array | None = None) -> Array:
+        return -jnp.take_along_axis(self.log_probs(tokens, key=key)[0], tokens[..., None], -1)[..., 0]
+
+    def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
+        return (self.nats(batch["tokens"], key) * batch["weights"]).sum(1)
+
+
+class MusicDecoder:
+    """The model in the package's decoding loop: one token a pass."""
+
+    token_channels = 1
+
+    def __init__(self, model: MusicModel, length: int) -> None:
+        self.model, self.passes = model, np.arange(length)[:, None]
+
+    def empty_cache(self, batch: int) -> Any:
+        return self.model.core.empty_cache(batch, self.model.layout(len(self.passes)), lanes=1)
+
+    def stage_length(self, cache: Any) -> int:
+        return len(self.passes)  # a window's ring never needs rearranging
+
+    def start_stage(self, cache: Any, position: Array) -> Any:
+        return cache
+
+    def context(self, tokens: Array, positions: Array, cache: Any) -> tuple[Array, Any]:
+        return self.model.log_probs(tokens[..., 0], positions, cache)
+
+    def channel_log_probs(self, context: Array, values: Array, channel: int) -> Array:
+        return context

@@ -1,0 +1,85 @@
+"""Relative attention (Shaw et al. 2018): a score is q . (k + a learned vector for the key's offset from the query).
+
+A table is [2 * farthest + 1, depth], from the farthest earlier key to the farthest later one, and may have a leading
+axis of heads. Longer offsets count as the farthest. No function here builds [queries, keys, depth].
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from image_transformer.layers.attention import cut, join, weigh
+from image_transformer.layers.patterns import Pattern
+
+TILE = 64  # queries at a time, at most
+
+
+def rows_for(offsets: ArrayLike, table: Array) -> Array:
+    farthest = table.shape[-2] // 2
+    return jnp.clip(offsets, -farthest, farthest) + farthest
+
+
+def looked_up(queries: Array, table: Array, offsets: Array) -> Array:
+    """Each query's term for each of its offsets, [tokens, keys], as [batch, heads, tokens, keys]."""
+    return jnp.take_along_axis(queries.swapaxes(1, 2) @ table.mT, rows_for(offsets, table)[None, None], -1)
+
+
+def folded_in(
+    queries: Array, keys: Array, tables: Array, coordinates: Array, extents: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """For a grid, with a table for each axis: longer queries and keys, whose scores hold the terms.
+
+    A query gains its term for every place on each axis, and a key a one-hot code of its own place, so no kernel needs
+    to know of them. That is cheap where the axes are short.
+    """
+    terms, codes = [], []
+    for table, own, extent in zip(tables, coordinates.T, extents, strict=True):
+        terms.append(looked_up(queries, table, jnp.arange(extent) - own[:, None]).swapaxes(1, 2))
+        codes.append(jnp.broadcast_to((own[:, None] == jnp.arange(extent))[:, None], (*keys.shape[:-1], extent)))
+    rescale = float(1 + sum(extents) / queries.shape[-1]) ** 0.5  # attention divides by the root of the longer depth
+    return jnp.concatenate([queries, *terms], -1) * rescale, jnp.concatenate([keys, *codes], -1, keys.dtype)
+
+
+def skew(by_offset: Array) -> Array:
+    """From terms by offset, with 0 last, to terms by key, [..., queries, keys], where the queries are the last keys.
+
+    With a column of padding, reading the rows at their old length moves each one place further (Huang et al. 2018).
+    What lands on later keys is meaningless, and must be masked.
+    """
+    *batch, queries, keys = by_offset.shape
+    padded = jnp.pad(by_offset, [(0, 0)] * (by_offset.ndim - 1) + [(1, 0)])
+    return padded.reshape(*batch, -1)[..., queries:].reshape(*batch, queries, keys)
+
+
+def skewed_attention(
+    queries: Array, keys: Array, values: Array, pattern: Pattern, table: Array, value_table: Array | None = None
+) -> Array:
+    """For a sequence, under a global or a local pattern. Each tile of queries sees the stretch of keys that it ends.
+
+    With `value_table`, each value also gains a vector for its offset.
+    """
+    length, heads, depth = queries.shape[1:]
+    tile = min(pattern.tile, TILE, length)
+    reach = min(pattern.lookback, (length - 1) // tile * tile)
+    rows = rows_for(np.arange(1 - reach - tile, 1), table)
+    padding = (0, 0), (reach, -length % tile), (0, 0), (0, 0)
+    keys, values = (jnp.pad(x.repeat(heads // x.shape[2], 2), padding).swapaxes(1, 2) for x in (keys, values))
+
+    @jax.checkpoint  # so that only one tile's scores are ever held
+    def one_tile(part: tuple[Array, Array]) -> Array:
+        own, start = part  # [batch, heads, tile, depth]
+        near_keys, near_values = (jax.lax.dynamic_slice_in_dim(x, start, reach + tile, 2) for x in (keys, values))
+        places = start + jnp.arange(-reach, tile)
+        visible = pattern.visible(places[reach:, None], places) & (places >= 0)
+        terms = skew(own @ table[..., rows, :].mT)
+        result, (*_, weights, _) = weigh(
+            own, near_keys, near_values, jnp.where(visible, terms.astype(jnp.float32), -1e30)
+        )
+        if value_table is not None:
+            result += jax.linear_transpose(skew, terms)(weights)[0] @ value_table[..., rows, :]
+        return result
+
+    tiles = cut(queries * depth**-0.5, tile).transpose(1, 0, 3, 2, 4)
+    return join(jax.lax.map(one_tile, (tiles, tile * jnp.arange(len(tiles)))).transpose(1, 0, 3, 2, 4), length)
