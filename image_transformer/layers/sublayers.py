@@ -1,5 +1,6 @@
 """The parts of a layer. Each takes x, [batch, tokens, width]: a whole sequence, or one step's tokens and a cache."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -32,16 +33,26 @@ class Places(NamedTuple):
     trace: Trace | None
 
 
+def as_matrix(function: Callable[[Array], Array], x: Array) -> Array:
+    """Apply a function of each token. On a CPU its weights' gradients are far slower if x has more than two axes."""
+    return function(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+class Linear(nnx.Linear):
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        return as_matrix(super().__call__, x)
+
+
 def linear(
     config: TransformerConfig, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False, last: bool = False
-) -> nnx.Linear:
+) -> Linear:
     """In the fast style the `last` map of a branch starts at zero, so each layer starts as the identity."""
     if config.style == "paper":
         init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
     else:
         init = nnx.initializers.zeros if last else nnx.initializers.normal(inputs**-0.5)
     dtype = devices.compute_dtype(config.precision)
-    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=init, dtype=dtype, rngs=rngs)
+    return Linear(inputs, outputs, use_bias=bias, kernel_init=init, dtype=dtype, rngs=rngs)
 
 
 def rms_norm(x: Array) -> Array:
@@ -57,8 +68,9 @@ class Norm(nnx.Module):
             self.bias = nnx.Param(jnp.zeros(config.width))
 
     def __call__(self, x: Array) -> Array:
-        if not self.learned:
-            return rms_norm(x)
+        return as_matrix(self.layer_norm if self.learned else rms_norm, x)
+
+    def layer_norm(self, x: Array) -> Array:
         exact = x.astype(jnp.float32)
         return (rms_norm(exact - exact.mean(-1, keepdims=True)) * self.scale + self.bias).astype(x.dtype)
 
