@@ -37,10 +37,12 @@ def bytes_sent(program: str, count: int) -> Counter[str]:
 path, count, each = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 32
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", count)
-step.CPU_ROUND_VALUES = attention.SCORE_BYTES = math.inf  # as on an accelerator; XLA counts a loop's body only once
+# No rounds or tiles, as on an accelerator: XLA counts a loop's body only once.
+attention.SCORE_BYTES = sys.maxsize
+settings = {"train.batch_size": count * each, "train.cpu_round_values": sys.maxsize}
 
 for sharded in (False, True):
-    config = it.read_config(path, {"train.batch_size": count * each, "train.shard_state": sharded})
+    config = it.read_config(path, settings | {"train.shard_state": sharded})
     graph, weights = outline(config, (32, 32, 3), ())
     images = jax.ShapeDtypeStruct((count * each, 32, 32, 3), jnp.uint8, sharding=devices.sharding(devices.SPLIT))
     state = step.outline_state(weights, config.train, config.optimizer)

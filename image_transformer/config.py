@@ -154,6 +154,7 @@ class TrainConfig:
     minutes: float = 2.5
     batch_size: int = 4  # over all devices together
     accumulation: int = 1  # each device takes its share of a batch in at least this many rounds
+    cpu_round_values: int = 4096  # on a CPU, a round also holds only about this many of the batch's numbers
     shard_state: bool = False  # split the weights and the optimiser's state over the devices
     seed: int = 0
     validations: int = 10  # how many times in the run
@@ -161,7 +162,8 @@ class TrainConfig:
     checkpoint_minutes: float = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(1, "train", self, "steps", "batch_size", "accumulation", "validations", "validation_images")
+        require_at_least(1, "train", self, "steps", "batch_size", "accumulation", "cpu_round_values")
+        require_at_least(1, "train", self, "validations", "validation_images")
         require_at_least(0, "train", self, "checkpoint_minutes")
         require(self.minutes > 0, f"train.minutes must be above 0, not {self.minutes}.")
         require(0 <= self.seed < 2**32, f"train.seed must be from 0 to 2^32 - 1, not {self.seed}.")

@@ -14,7 +14,7 @@ from image_transformer.conditions import ANY, Labels, checked_images, label_numb
 from image_transformer.config import Config, ImageShape
 from image_transformer.config_file import read_config
 from image_transformer.errors import require
-from image_transformer.layers.sampling import Sampling
+from image_transformer.layers.sampling import Sampling, checked_seed
 from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.inspection import attention_weights, mean_states
@@ -241,7 +241,6 @@ class Run:
         sampling.check()
         height, count = self.image_shape[0], len(images)
         require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
-        require(0 <= seed < 2**32, f"The seed must be from 0 to 2^32 - 1, not {seed}.")
         require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
         require(guidance == 1 or self.config.model.label_dropout, "Guidance needs a run with model.label_dropout.")
         require(
@@ -251,7 +250,7 @@ class Run:
         if labels is None and self.classes and not self.config.model.label_dropout:
             labels = np.arange(count) % len(self.classes)
         arrays = self.inputs(images, labels, sources) | {"numbers": np.arange(count)}
-        settings = (keep_rows, np.uint32(seed), sampling, None if guidance == 1 else float(guidance))
+        settings = (keep_rows, checked_seed(seed), sampling, None if guidance == 1 else float(guidance))
         return self._map(self._draw, picker(arrays), count, self._drawing_batch, *settings)
 
     @cached_property

@@ -11,6 +11,7 @@ import pytest
 from tiny import TINY, write_splits
 
 import image_transformer as it
+from image_transformer import devices
 
 
 def pytest_addoption(parser):
@@ -32,6 +33,12 @@ def temporary_caches(tmp_path_factory):
     os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import pytest
 from image_transformer.config import ModelConfig
 from image_transformer.layers.attention import attend, blocked_attention, fused_attention
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
-from image_transformer.layers.relative import folded_in, skewed_attention
+from image_transformer.layers.relative import folded_in, related_attention, skewed_attention
 from image_transformer.layers.splash import splash_attention
 from image_transformer.layers.trace import Scoring
 from image_transformer.model.order import Order
@@ -122,6 +122,21 @@ def test_skewing_equals_a_look_up_by_distance(name, farthest):
     found = forward_and_backward(partial(skewed_attention, table=jnp.asarray(table)), pattern, length)
     for skewed, expected in zip(found, forward_and_backward(explicit, pattern, length), strict=True):
         np.testing.assert_allclose(skewed, expected, atol=5e-5)
+
+
+def test_relation_terms_equal_message_passing():
+    rng = np.random.default_rng(2)
+    relations, tables = rng.integers(5, size=(2, 9, 9)), rng.standard_normal((2, 5, 16), "f")
+    visible = (rng.random((2, 9, 9)) < 0.5) | np.eye(9, dtype=bool)
+
+    def explicit(queries, keys, values, pattern):
+        keys, messages = (x.repeat(2, 2)[:, None] + t[relations][:, :, :, None] for x, t in zip((keys, values), tables))  # noqa: B905
+        weights = jax.nn.softmax(jnp.einsum("bqhd,bqkhd->bhqk", queries, keys) / 4, where=visible[:, None])
+        return jnp.einsum("bhqk,bqkhd->bqhd", weights, messages)
+
+    found = forward_and_backward(lambda *x, pattern: related_attention(*x, visible, relations, tables), None, 9)
+    for fast, expected in zip(found, forward_and_backward(explicit, None, 9), strict=True):
+        np.testing.assert_allclose(fast, expected, atol=5e-5)
 
 
 def test_traced_weights_and_memory_of_skewed_attention():

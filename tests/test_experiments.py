@@ -10,7 +10,7 @@ from tiny import ROOT, TINY, noise
 import image_transformer as it
 from image_transformer import devices
 from image_transformer.layers.attention import whole_attention
-from image_transformer.layers.patterns import Window
+from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
 from image_transformer.run import outline
@@ -18,12 +18,6 @@ from image_transformer.training.metrics import read_metrics
 from image_transformer.training.step import make_step, outline_state
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
-
-
-@pytest.fixture
-def as_if_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "platform", lambda: "gpu")
-    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
@@ -76,6 +70,12 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
 def test_the_headline_models_have_their_sizes(name, millions):
     _, weights = outline(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
+
+
+@pytest.mark.parametrize("pattern", [None, Window(4), Window(15), Blocks1D(3)], ids=str)
+def test_cudnn_is_never_given_an_odd_length(as_if_on_a_gpu, pattern):
+    x = jax.numpy.zeros((1, 15, 1, 8), jax.numpy.bfloat16)
+    assert jax.eval_shape(jax.grad(lambda x: whole_attention(x, x, x, pattern).sum()), x).shape == x.shape
 
 
 def test_a_gpu_never_falls_back_to_a_slow_kernel(as_if_on_a_gpu):

@@ -7,20 +7,19 @@ import matplotlib.pyplot as plt
 import mido
 import numpy as np
 import pytest
-from flax import nnx
-from tiny import ROOT, set_flags
+from tiny import ROOT, set_flags, with_random_weights
 
 import image_transformer as it
 from experiments.music import chorales, performances
 from experiments.music.__main__ import main
 from experiments.music.config import ModelConfig
-from experiments.music.corpus import Crops, Windows, read_corpus
+from experiments.music.corpus import read_corpus
+from experiments.music.examples import Crops, Windows
 from experiments.music.midi import write_midi
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.music.run import MusicRun
 from image_transformer.layers.decoding import decode
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import split
 
 SIZES = {
     "layers": 1,
@@ -171,9 +170,7 @@ def test_cached_decoding_equals_the_full_pass_which_so_sees_no_later_token(kind,
 
 
 def random_model(**settings):
-    config, rng = ModelConfig(**SIZES | settings), np.random.default_rng(0)
-    graph, shapes = split(nnx.eval_shape(lambda: MusicModel(config, chorales, nnx.Rngs(0))))
-    return nnx.merge(graph, jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.3, x.shape), "f"), shapes))
+    return with_random_weights(lambda rngs: MusicModel(ModelConfig(**SIZES | settings), chorales, rngs))
 
 
 @pytest.mark.parametrize("kind", ["relative", "absolute"])

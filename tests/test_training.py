@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from itertools import combinations
 
 import jax
 import numpy as np
@@ -10,15 +11,38 @@ import image_transformer as it
 from image_transformer import devices
 from image_transformer.config_file import replace as with_settings
 from image_transformer.data.dataset import Split
-from image_transformer.training.batches import Batches, indices_at
+from image_transformer.training.batches import Batches, Epochs
+from image_transformer.training.buckets import padded_lengths, turn
 from image_transformer.training.step import initial_state, make_step, split
 
 
 def test_every_epoch_holds_each_example_once():
-    seen = np.concatenate([indices_at(step, 4, 10, seed=0) for step in range(5)])
+    seen = np.concatenate([Epochs(10, seed=0).batch(step, 4) for step in range(5)])
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
     assert list(seen[:10]) != list(seen[10:])
-    assert sorted(indices_at(0, 6, 2, seed=0)) == [0, 0, 0, 1, 1, 1]
+    assert sorted(Epochs(2, seed=0).batch(0, 6)) == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("sizes", [[5], [1, 1], [40, 3, 17, 1]])
+def test_buckets_take_turns_in_proportion_and_skip_no_batch(sizes):
+    had = np.zeros(len(sizes), int)
+    for step in range(3 * sum(sizes)):
+        bucket, number = turn(step, np.array(sizes))
+        assert number == had[bucket]
+        had[bucket] += 1
+        assert np.abs(had - (step + 1) * np.array(sizes) / sum(sizes)).max() < 2
+    assert had.tolist() == [3 * size for size in sizes]
+
+
+@pytest.mark.parametrize("buckets", [1, 3, 50])
+def test_buckets_give_the_least_padding(buckets):
+    lengths = np.random.default_rng(0).geometric(0.3, 60)
+    *shorter, longest = np.unique(lengths)
+    choices = (np.array([*some, longest]) for some in combinations(shorter, min(buckets - 1, len(shorter))))
+    padded = padded_lengths(lengths, buckets)
+    assert (padded >= lengths).all()
+    assert len(set(padded)) <= buckets
+    assert padded.sum() == min(sizes[sizes.searchsorted(lengths)].sum() for sizes in choices)
 
 
 def test_resident_data_gives_the_same_batches(monkeypatch):

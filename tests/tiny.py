@@ -14,11 +14,11 @@ import image_transformer as it
 from image_transformer.cli import main
 from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
+from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
-from image_transformer.run import outline
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import split
+from image_transformer.training.step import outline, split
 
 ROOT = Path(__file__).parent.parent
 SHAPE = (4, 6, 3)
@@ -60,14 +60,17 @@ def tiny_config(family, conditioning="none", **changes):
     return it.read_config(overrides=TINY | {f"model.{name}": value for name, value in (settings | changes).items()})
 
 
+def with_random_weights(make_model):
+    """No weight is zero, as some are at the start of training, so every path through the model counts."""
+    (graph, shapes), rng = outline(make_model), np.random.default_rng(0)
+    return nnx.merge(graph, jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(0, 0.3, x.shape), "f"), shapes))
+
+
 @cache
 def random_run(family, conditioning="none", shape=None, **changes):
-    """No weight is zero, as some are at the start of training, so every path through the model counts."""
-    config = tiny_config(family, conditioning, **changes)
-    graph, shapes = outline(config, shape or (FAMILIES | MIXES)[family][1], CLASSES)
-    rng = np.random.default_rng(0)
-    weights = jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(0, 0.3, x.shape).astype("float32")), shapes)
-    return it.Run(nnx.merge(graph, weights), config, RunFolder("nowhere"), 0, CLASSES)
+    config, shape = tiny_config(family, conditioning, **changes), shape or (FAMILIES | MIXES)[family][1]
+    model = with_random_weights(lambda rngs: ImageModel(config.model, shape, rngs, len(CLASSES)))
+    return it.Run(model, config, RunFolder("nowhere"), 0, CLASSES)
 
 
 def conditions(run, count, seed=0):

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from experiments.music.config import ModelConfig
+from image_transformer.layers.decoding import SequenceDecoder
 from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.patterns import Window
@@ -87,25 +88,13 @@ class MusicModel(nnx.Module):
         return (self.nats(batch["tokens"], key) * batch["weights"]).sum(1)
 
 
-class MusicDecoder:
-    """The model in the package's decoding loop: one token a pass."""
-
-    token_channels = 1
-
+class MusicDecoder(SequenceDecoder):
     def __init__(self, model: MusicModel, length: int) -> None:
-        self.model, self.passes = model, np.arange(length)[:, None]
+        super().__init__(length)
+        self.model = model
 
     def empty_cache(self, batch: int) -> Any:
         return self.model.core.empty_cache(batch, self.model.layout(len(self.passes)), lanes=1)
 
-    def stage_length(self, cache: Any) -> int:
-        return len(self.passes)  # a window's ring never needs rearranging
-
-    def start_stage(self, cache: Any, position: Array) -> Any:
-        return cache
-
     def context(self, tokens: Array, positions: Array, cache: Any) -> tuple[Array, Any]:
         return self.model.log_probs(tokens[..., 0], positions, cache)
-
-    def channel_log_probs(self, context: Array, values: Array, channel: int) -> Array:
-        return context

@@ -1,9 +1,9 @@
 """Training a music model, and what can be done with a trained one."""
 
-import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,75 +11,75 @@ import numpy as np
 from flax import nnx
 
 from experiments.music.config import Config
-from experiments.music.corpus import ENCODINGS, Crops, Pieces, Windows, digest, read_corpus
+from experiments.music.corpus import ENCODINGS, Pieces, piece_digests, read_corpus
+from experiments.music.examples import Crops, Windows
 from experiments.music.model import MusicDecoder, MusicModel
+from experiments.runs import StoredRun, fingerprint, fit
 from image_transformer import devices
-from image_transformer.config_file import layered
 from image_transformer.errors import require
-from image_transformer.layers.sampling import Sampling, sample
+from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
 from image_transformer.messages import say
-from image_transformer.run import folder_of
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import scored_item, split
-from image_transformer.training.trainer import Trainer
 
 BATCH = 8  # for scoring
 MOST_TOKENS = 10**6  # to generate
-TRAINED_ON = "training_digests.json"  # in a run folder
 
 
 def train(config: Config, out: str | Path) -> "MusicRun":
-    devices.use_cores()
     require(config.data.source, "Name the music with --data.")
     data = replace(config.data, source=str(Path(config.data.source).expanduser().resolve()))
-    corpus, config, folder = read_corpus(data.source, data.augment), replace(config, data=data), RunFolder(out)
-    encoding, pieces = ENCODINGS[corpus.kind], corpus.splits["train"]
-    model = nnx.jit(lambda rngs: MusicModel(config.model, encoding, rngs))(nnx.Rngs(config.train.seed))
-    facts = {"music": {"kind": corpus.kind, "fingerprint": corpus.fingerprint}}
-    with folder.claim(config, facts, {TRAINED_ON: json.dumps(list(map(digest, pieces))).encode()}):
-        parameters, tokens = sum(x.size for x in jax.tree.leaves(split(model)[1])), sum(map(len, pieces))
-        say(f"{parameters:,} parameters on {devices.describe()}; {tokens:,} tokens in {len(pieces):,} {corpus.kind}.")
-        crops = Crops(pieces + corpus.stretched, encoding, data.length, data.augment)
-        validation = Windows(corpus.splits["validation"], data.length)
-        Trainer(model, crops, validation, config.train, config.optimizer, "nats_per_token").fit(folder)
+    corpus = read_corpus(data.source, data.augment)
+    encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
+    say(f"{sum(map(len, pieces)):,} training tokens in {len(pieces):,} {corpus.kind}.")
+    fit(
+        RunFolder(out),
+        replace(config, data=data),
+        {"music": {"kind": corpus.kind, "fingerprint": fingerprint(piece_digests(pieces), piece_digests(validation))}},
+        partial(MusicModel, config.model, encoding),
+        (Crops(pieces + corpus.stretched, encoding, data.length, data.augment), Windows(validation, data.length)),
+        "nats_per_token",
+        piece_digests(pieces),
+    )
     return MusicRun(out)
 
 
-class MusicRun:
-    """A run at its best checkpoint."""
-
+class MusicRun(StoredRun[Config]):
     def __init__(self, path: str | Path) -> None:
-        devices.use_cores()
-        self.folder = folder = folder_of(path)
-        require("music" in folder.record, f"{path} is not the run of a music model.")
-        self.config, self.encoding = (
-            layered(Config(), folder.config_file),
-            ENCODINGS[folder.record["music"]["kind"]],
-        )
-        self.graph, shapes = split(nnx.eval_shape(lambda: MusicModel(self.config.model, self.encoding, nnx.Rngs(0))))
-        self.weights, self.step, self.checkpoint = folder.read_weights(shapes, scored_item(self.config.optimizer))
-        self._nats = devices.per_device(lambda weights, tokens: nnx.merge(self.graph, weights).nats(tokens))
+        super().__init__(path, "music", Config())
+        self._nats = self.compiled(MusicModel.nats)
+
+    def make_model(self, rngs: nnx.Rngs) -> MusicModel:
+        self.encoding = ENCODINGS[self.facts["kind"]]
+        return MusicModel(self.config.model, self.encoding, rngs)
 
     def pieces(self, split: str = "validation", data: str | None = None) -> Pieces:
-        """Other data with no splits is taken whole. Pieces that were trained on are left out of held-out ones."""
+        return self.held_out(split, data)[1]
+
+    def held_out(self, split: str, data: str | None) -> tuple[str, Pieces]:
+        """Other data with no splits is taken whole, as "all". Pieces that were trained on are left out."""
         own = not data or Path(data).resolve() == Path(self.config.data.source)
         corpus = read_corpus(data or self.config.data.source, carve=own)
         require(ENCODINGS[corpus.kind] is self.encoding, f"This run cannot score {corpus.kind}.")
-        pieces = corpus.splits.get(split) or corpus.splits.get("all", [])
-        require(pieces, f"The data has no {split} split, only {' and '.join(sorted(corpus.splits))}.")
-        seen = set() if split == "train" else set(json.loads((self.folder.path / TRAINED_ON).read_bytes()))
-        unseen = [piece for piece in pieces if digest(piece) not in seen]
-        require(unseen, "The run was trained on every one of these pieces. To score them anyway, use --split train.")
-        if len(unseen) < len(pieces):
-            say(f"The run was trained on {len(pieces) - len(unseen)} of these pieces, so they are left out.")
-        return unseen
+        name = "all" if "all" in corpus.splits else split
+        require(name in corpus.splits, f"The data has no {split} split, only {' and '.join(sorted(corpus.splits))}.")
+        pieces = corpus.splits[name]
+        return name, pieces if split == "train" else [pieces[n] for n in self.unseen(piece_digests(pieces), "pieces")]
+
+    def evaluate(self, split: str = "validation", data: str | None = None) -> dict[str, Any]:
+        (name, pieces), length = self.held_out(split, data), self.config.data.length
+        result = {"nll": self.nll(pieces), "split": name, "pieces": len(pieces), "tokens": sum(map(len, pieces))}
+        result |= {"step": self.step, "checkpoint": self.checkpoint, "augmented": self.config.data.augment}
+        if len(losses := self.loss_by_position(pieces)):
+            # The first half is left out: with little to go on yet, it would flatter what lies beyond.
+            result["nll_inside"] = float(losses[length // 2 : length].mean())
+            result["nll_beyond"] = float(losses[length:].mean())
+            result["long_pieces"] = sum(len(piece) >= 2 * length for piece in pieces)
+        return result
 
     def nats(self, tokens: np.ndarray) -> np.ndarray:
         """The cost of each token of [sequences, length], at any length, in one pass."""
-        return np.concatenate(
-            list(devices.in_batches(partial(self._nats, self.weights), tokens.__getitem__, len(tokens), BATCH))
-        )
+        return np.concatenate(list(devices.in_batches(self._nats, tokens.__getitem__, len(tokens), BATCH)))
 
     def nll(self, pieces: Pieces) -> float:
         """In nats per token over whole pieces, read in windows of the training length."""
@@ -101,7 +101,7 @@ class MusicRun:
         require(0 <= position < len(tokens), f"The position is from 0 to {len(tokens) - 1}, not {position}.")
 
         def weights_on_inputs(weights: dict, tokens: jax.Array) -> jax.Array:
-            nnx.merge(self.graph, weights).log_probs(tokens[None], trace=(trace := Trace([], [])))
+            nnx.merge(self.graph, weights).log_probs(tokens[None], trace=(trace := Trace()))
             return trace.weights(jnp.array([position]))[0, :, :, 0]
 
         # A place's input is the token before it.
@@ -113,11 +113,10 @@ class MusicRun:
         """The opening, if there is one, and `count` new tokens."""
         (sampling := Sampling(temperature)).check()
         require(1 <= count <= MOST_TOKENS, f"The number of new tokens is from 1 to {MOST_TOKENS:,}, not {count}.")
-        require(0 <= seed < 2**32, f"The seed must be from 0 to 2^32 - 1, not {seed}.")
         kept = np.append([] if opening is None else opening, np.full(count, -1)).astype(np.int32)
 
         def draw(weights: dict, kept: jax.Array) -> jax.Array:
             decoder = MusicDecoder(nnx.merge(self.graph, weights), len(kept))
-            return sample(decoder, kept[None, :, None], np.uint32(seed), jnp.zeros(1, int), sampling)[0, :, 0]
+            return sample(decoder, kept[None, :, None], checked_seed(seed), jnp.zeros(1, int), sampling)[0, :, 0]
 
         return np.asarray(jax.jit(draw)(jax.device_get(self.weights), kept))

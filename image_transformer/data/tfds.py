@@ -29,7 +29,7 @@ LOCAL_COPY = "For a prepared copy, set TFDS_DATA_DIR or data.data_dir to its fol
 
 def read_tfds(config: DataConfig) -> tuple[str, dict[str, Source]]:
     """The source's full name, with config and version, and its splits."""
-    builder = find_builder(config)
+    builder = find_builder(config.source, config.data_dir)
     image_key = first_feature(builder, tfds.features.Image, "image")
     require(image_key, f"{config.source} has no image feature.")
     if not builder.is_prepared():
@@ -43,11 +43,10 @@ def read_tfds(config: DataConfig) -> tuple[str, dict[str, Source]]:
     return full_name, {key: read_split(builder, split, str(image_key)) for key, split in splits.items()}
 
 
-def find_builder(config: DataConfig) -> Any:
-    name = config.source.removeprefix("tfds:")
-    data_dir = config.data_dir and Path(config.data_dir).expanduser().resolve()
+def find_builder(source: str, folder: str | None) -> Any:
+    name, data_dir = source.removeprefix("tfds:"), folder and Path(folder).expanduser().resolve()
     try:
-        if not config.source.startswith("tfds:"):
+        if not source.startswith("tfds:"):
             return tfds.builder_from_directory(name)
         with suppress(tfds.core.registered.DatasetNotFoundError):  # what is prepared, whatever its version
             return read_only_builder.builder_from_files(name, data_dir=data_dir)
@@ -106,32 +105,41 @@ def first_feature(builder: Any, kind: type, usual: str) -> str | None:
 
 
 def read_split(builder: Any, split: str, image_key: str) -> Source:
-    name = f"{builder.data_dir}[{split}]"
-    try:
-        pieces = builder.info.splits[split].file_instructions
-    except (KeyError, ValueError, AssertionError) as error:
-        known = ", ".join(builder.info.splits)
-        raise UserError(f"{builder.name} has no split {split!r}, only {known} and slices of them.") from error
+    name, pieces = f"{builder.data_dir}[{split}]", pieces_of(builder, split)
     features = dict(flat_features(builder.info.features))
     require(features[image_key].np_dtype != np.float32, f"The images of {name} are floats, not pixels.")
     label_key = first_feature(builder, tfds.features.ClassLabel, "label")
 
     def items() -> Iterator[Item]:
-        for piece in pieces:
-            try:
-                found = 0
-                for found, record in enumerate(records(piece.filename, piece.skip, piece.take), 1):
-                    example = tf_example_pb2.Example.FromString(record).features.feature
-                    label = example[label_key].int64_list.value[0] if label_key else -1
-                    image = example[image_key].bytes_list.value[0]
-                    yield Item(f"{piece.skip + found - 1} of {piece.filename}", image, label)
-                require(found == piece.take, f"it ends after {piece.skip + found:,} examples")
-            except Exception as error:  # of either format's reader, or of protobuf
-                raise UserError(f"Cannot read {piece.filename}: {one_line(error)}. Prepare it again.") from error
+        for place, example in examples_in(pieces):
+            label = example[label_key].int64_list.value[0] if label_key else -1
+            yield Item(place, example[image_key].bytes_list.value[0], label)
 
     stamp, nbytes = stamp_of(Path(piece.filename) for piece in pieces)
     classes = tuple(features[label_key].names) if label_key else ()
     return Source(name, stamp, sum(piece.take for piece in pieces), nbytes, items, classes)
+
+
+def pieces_of(builder: Any, split: str) -> list[Any]:
+    """The stretches of files that make up a split."""
+    try:
+        return builder.info.splits[split].file_instructions
+    except (KeyError, ValueError, AssertionError) as error:
+        known = ", ".join(builder.info.splits)
+        raise UserError(f"{builder.name} has no split {split!r}, only {known} and slices of them.") from error
+
+
+def examples_in(pieces: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Where each example is, and its features by name."""
+    for piece in pieces:
+        try:
+            found = 0
+            for found, record in enumerate(records(piece.filename, piece.skip, piece.take), 1):
+                features = tf_example_pb2.Example.FromString(record).features.feature
+                yield f"{piece.skip + found - 1} of {piece.filename}", features
+            require(found == piece.take, f"it ends after {piece.skip + found:,} examples")
+        except Exception as error:  # of either format's reader, or of protobuf
+            raise UserError(f"Cannot read {piece.filename}: {one_line(error)}. Prepare it again.") from error
 
 
 def records(filename: str, skip: int, take: int) -> Iterator[bytes]:

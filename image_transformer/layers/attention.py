@@ -4,7 +4,7 @@ Queries are [batch, tokens, heads, depth]. Keys and values may have fewer heads,
 """
 
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ SCORE_BYTES = 2**22  # more than this are not computed at once
 
 
 def attend(queries: Array, keys: Array, values: Array, visible: ArrayLike | None) -> Array:
-    """Weighted averages of the values. `visible` is [..., queries, keys]; leading axes are batch axes."""
+    """Weighted averages of the values. `visible` is [..., queries or 1, keys]; leading axes are batch axes."""
     return attend_heads_first(queries, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), visible)
 
 
@@ -37,7 +37,9 @@ def attend_heads_first(
     stacked = queries.swapaxes(-2, -3).reshape(*keys.shape[:-2], -1, depth) * depth**-0.5
     penalty = None
     if visible is not None:  # it is finite, so that rows of padding, which see nothing, hold no NaN
-        penalty = jnp.tile(jnp.where(visible, 0, -1e30)[..., None, :, :], (stacked.shape[-2] // length, 1))
+        penalty = jnp.where(visible, 0, -1e30)[..., None, :, :]
+        if penalty.shape[-2] == length:
+            penalty = jnp.tile(penalty, (stacked.shape[-2] // length, 1))
     if terms is not None:
         penalty = terms.reshape(*stacked.shape[:-1], -1) * depth**-0.5 + (0 if penalty is None else penalty)
     return averages(stacked, keys, values, penalty).reshape(*batch, heads, length, -1).swapaxes(-2, -3)
@@ -89,6 +91,8 @@ def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Patte
     if pattern is None:
         return attend(queries, keys, values, None)
     length, heads = queries.shape[1:3]
+    if length <= pattern.tile:
+        return attend(queries, keys, values, pattern.visible(np.arange(length)[:, None], np.arange(length)))
     queries, keys, values, visible = in_tiles(queries, keys, values, pattern)
     tile_bytes = 4 * visible[0].size * heads * len(queries)
     if tile_bytes * len(visible) <= SCORE_BYTES:
@@ -146,9 +150,14 @@ def fused_attention(
         'This GPU is older than Ampere, and lacks cuDNN\'s bfloat16 attention. Set model.precision = "float32".',
     )
     fused = partial(jax.nn.dot_product_attention, implementation=implementation)
-    causal = partial(fused, is_causal=True)
+
+    # JAX gives cuDNN's gradient only for even lengths.
+    def causal(*inputs: Array, **options: Any) -> Array:
+        even = (jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in inputs)
+        return fused(*even, is_causal=True, **options)[:, : inputs[0].shape[1]]
+
     if pattern is None:
-        return fused(queries, keys, values)
+        return attend(queries, keys, values, None) if length % 2 or keys.shape[1] % 2 else fused(queries, keys, values)
     if isinstance(pattern, Window | Blocks1D) and pattern.lookback >= length - 1:
         return causal(queries, keys, values)
     if isinstance(pattern, Window):

@@ -1,4 +1,4 @@
-"""The one decoding loop. A rule chooses each value from its distribution, which makes the loop a sampler."""
+"""The one decoding loop. A rule chooses each value from its distribution, which makes it a sampler or a search."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from image_transformer.layers.cache import write
 
@@ -41,8 +40,31 @@ class Decoder(Protocol):
         """[batch, lanes, choices], given the earlier channels of `values`, [batch, lanes, channels]."""
 
 
-def decode(model: Decoder, batch: int, choose: Rule[State], state: State) -> tuple[State, Array]:
-    """The rule's last state and the chosen tokens, [batch, tokens, channels]."""
+class SequenceDecoder:
+    """The part of a Decoder that is the same for any plain sequence: one token a pass, and one value a token.
+
+    A subclass's `context` gives the log-probabilities. Its patterns must see all of their look-back, as windows do.
+    """
+
+    token_channels = 1
+
+    def __init__(self, length: int) -> None:
+        self.passes = np.arange(length)[:, None]
+
+    def stage_length(self, cache: Any) -> int:
+        return len(self.passes)
+
+    def start_stage(self, cache: Any, position: Array) -> Any:
+        return cache
+
+    def channel_log_probs(self, context: Array, values: Array, channel: int) -> Array:
+        return context
+
+
+def decode(
+    model: Decoder, batch: int, choose: Rule[State], state: State, finished: Callable[[State], Array] | None = None
+) -> tuple[State, Array]:
+    """The rule's last state and the chosen tokens, [batch, tokens, channels]. Once `finished`, the rest stay 0."""
     passes, cache = jnp.asarray(model.passes), model.empty_cache(batch)
     stage_length = model.stage_length(cache)
 
@@ -55,10 +77,17 @@ def decode(model: Decoder, batch: int, choose: Rule[State], state: State) -> tup
             values = values.at[..., channel].set(chosen)
         return state, write(tokens, values, positions), cache
 
-    def one_stage(stage: ArrayLike, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+    def one_stage(stage: Any, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
         (state, tokens, cache), first = carry, stage * stage_length
         last = jnp.minimum(first + stage_length, len(passes)) if len(passes) > stage_length else len(passes)
-        return jax.lax.fori_loop(first, last, one_pass, (state, tokens, model.start_stage(cache, passes[first, 0])))
+        carry = state, tokens, model.start_stage(cache, passes[first, 0])
+        if finished is None:
+            return jax.lax.fori_loop(first, last, one_pass, carry)
+        return jax.lax.while_loop(
+            lambda loop: (loop[0] < last) & ~finished(loop[1][0]),
+            lambda loop: (loop[0] + 1, one_pass(*loop)),
+            (first, carry),
+        )[1]
 
     carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), cache
     stages = -(-len(passes) // stage_length)

@@ -1,7 +1,8 @@
-"""Relative attention (Shaw et al. 2018): a score is q . (k + a learned vector for the key's offset from the query).
+"""Relative attention (Shaw et al. 2018): a score is q . (k + a learned vector for the key's relation to the query).
 
-A table is [2 * farthest + 1, depth], from the farthest earlier key to the farthest later one, and may have a leading
-axis of heads. Longer offsets count as the farthest. No function here builds [queries, keys, depth].
+The usual relation is their offset. Its table is [2 * farthest + 1, depth], from the farthest earlier key to the
+farthest later one, and may have a leading axis of heads. Longer offsets count as the farthest. No function here builds
+[queries, keys, depth].
 """
 
 import jax
@@ -83,3 +84,19 @@ def skewed_attention(
 
     tiles = cut(queries * depth**-0.5, tile).transpose(1, 0, 3, 2, 4)
     return join(jax.lax.map(one_tile, (tiles, tile * jnp.arange(len(tiles)))).transpose(1, 0, 3, 2, 4), length)
+
+
+def related_attention(
+    queries: Array, keys: Array, values: Array, visible: Array | None, relations: Array, tables: Array
+) -> Array:
+    """For a graph, whose `relations`, [batch, queries, keys], are any numbers. This is message passing.
+
+    `tables`, [2, relations, depth], holds what each relation adds to a key, and what it adds to a value.
+    """
+    keys, values = (x.repeat(queries.shape[2] // x.shape[2], 2).swapaxes(1, 2) for x in (keys, values))
+    queries, (key_table, value_table) = queries * queries.shape[-1] ** -0.5, tables
+    chosen = jax.nn.one_hot(relations, len(key_table), dtype=queries.dtype)
+    terms = jnp.einsum("bqhr,bqkr->bhqk", queries @ key_table.T, chosen).astype(jnp.float32)
+    penalty = terms if visible is None else jnp.where(visible[:, None], terms, -1e30)
+    result, (*_, weights, _) = weigh(queries.swapaxes(1, 2), keys, values, penalty)
+    return result.swapaxes(1, 2) + jnp.einsum("bhqk,bqkr->bqhr", weights, chosen) @ value_table

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -24,6 +25,11 @@ class Sampling(NamedTuple):
         require(0 <= temperature < math.inf, f"The temperature must be 0 or more, not {temperature}.")
         require(top_k is None or 1 <= top_k < 2**31, f"Top-k must be from 1 to 2^31 - 1, not {top_k}.")
         require(top_p is None or 0 < top_p <= 1, f"Top-p must be above 0 and at most 1, not {top_p}.")
+
+
+def checked_seed(seed: int) -> np.uint32:
+    require(0 <= seed < 2**32, f"The seed must be from 0 to 2^32 - 1, not {seed}.")
+    return np.uint32(seed)
 
 
 def draw(log_probs: Array, uniform: ArrayLike, sampling: Sampling) -> Array:

@@ -11,18 +11,25 @@ from jax import Array
 from image_transformer import devices
 from image_transformer.config import TransformerConfig
 from image_transformer.layers import cache as ring
-from image_transformer.layers.attention import attend_heads_first, whole_attention
+from image_transformer.layers.attention import attend, attend_heads_first, whole_attention
 from image_transformer.layers.cache import AttentionCache
+from image_transformer.layers.layout import Layout
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotate
-from image_transformer.layers.relative import folded_in, looked_up, skewed_attention
+from image_transformer.layers.relative import folded_in, looked_up, related_attention, skewed_attention
 from image_transformer.layers.trace import Scoring, Trace
 
-KeysAndValues = tuple[Array, Array]
+
+class Memory(NamedTuple):
+    """What a layer's cross-attention reads of an encoder's output."""
+
+    keys: Array  # [batch, heads, tokens, depth]
+    values: Array
+    visible: Array | None  # [batch, 1, tokens], false for padding
 
 
 class Places(NamedTuple):
-    """Where the tokens at hand are: their rows of the layout's tables."""
+    """Where the tokens at hand are: their rows of the layout's tables, and in an encoder each example's own links."""
 
     positions: Array | None  # [tokens] when decoding, with -1 in unused lanes
     length: int  # of the whole sequence
@@ -30,6 +37,8 @@ class Places(NamedTuple):
     extents: tuple[int, ...]  # of each axis
     rotations: Array | None
     neighbours: Array  # [tokens, shifts]
+    visible: Array | None  # [batch, tokens or 1, tokens]
+    relations: Array | None  # [batch, tokens, tokens]
     trace: Trace | None
 
 
@@ -93,7 +102,7 @@ class Attention(nnx.Module):
         queries = self.heads(self.query(x))
         return rms_norm(queries) * self.gain[...].astype(x.dtype) if self.config.style == "fast" else queries
 
-    def keys_and_values(self, x: Array) -> KeysAndValues:
+    def keys_and_values(self, x: Array) -> tuple[Array, Array]:
         keys = self.heads(self.key(x))
         return rms_norm(keys) if self.config.style == "fast" else keys, self.heads(self.value(x))
 
@@ -105,11 +114,14 @@ class Attention(nnx.Module):
 
 
 class SelfAttention(Attention):
-    def __init__(self, config: TransformerConfig, axes: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
+        init = nnx.initializers.normal(config.head_size**-0.5)
         if config.relative_distance:
-            shape = (axes, 2 * config.relative_distance + 1, config.head_size)
-            self.relative = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
+            shape = (len(layout.extents), 2 * config.relative_distance + 1, config.head_size)
+            self.relative = nnx.Param(init(rngs.params(), shape))
+        if layout.relations:
+            self.related = nnx.Param(init(rngs.params(), (2, layout.relations, config.head_size)))
 
     def __call__(
         self, x: Array, pattern: Pattern | None, places: Places, cache: AttentionCache | None
@@ -124,13 +136,20 @@ class SelfAttention(Attention):
         if places.trace:
             places.trace.attention.append(Scoring(queries, keys, pattern, table))
 
-        if cache is None or pattern is None or (positions := places.positions) is None:
-            if table is not None and pattern:
-                return self.result(skewed_attention(queries, keys, values, pattern, table)), cache
-            return self.result(whole_attention(queries, keys, values, pattern)), cache
-        cache, remembered, held, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
-        terms = None if table is None else looked_up(queries, table, held - positions[:, None])
-        return self.result(attend_heads_first(queries, *remembered, visible, terms)), cache
+        if cache and pattern and (positions := places.positions) is not None:
+            cache, remembered, held, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
+            terms = None if table is None else looked_up(queries, table, held - positions[:, None])
+            attended = attend_heads_first(queries, *remembered, visible, terms)
+        elif places.relations is not None:
+            related = self.related[...].astype(x.dtype)
+            attended = related_attention(queries, keys, values, places.visible, places.relations, related)
+        elif places.visible is not None:
+            attended = attend(queries, keys, values, places.visible)
+        elif table is not None and pattern:
+            attended = skewed_attention(queries, keys, values, pattern, table)
+        else:
+            attended = whole_attention(queries, keys, values, pattern)
+        return self.result(attended), cache
 
 
 def skews(extents: tuple[int, ...], pattern: Pattern | None) -> bool:
@@ -139,15 +158,21 @@ def skews(extents: tuple[int, ...], pattern: Pattern | None) -> bool:
 
 
 class CrossAttention(Attention):
-    def memory(self, encoded: Array) -> KeysAndValues:
+    def memory(self, encoded: Array, visible: Array | None) -> Memory:
         keys, values = self.keys_and_values(encoded)
-        return keys.swapaxes(1, 2), values.swapaxes(1, 2)  # heads first, as in the cache
+        return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), visible)
 
-    def __call__(self, x: Array, memory: KeysAndValues, decoding: bool) -> Array:
-        keys, values = memory
-        if decoding:
-            return self.result(attend_heads_first(self.queries(x), keys, values, None))
-        return self.result(whole_attention(self.queries(x), keys.swapaxes(1, 2), values.swapaxes(1, 2), None))
+    def __call__(self, x: Array, memory: Memory, places: Places) -> Array:
+        """Consecutive rows of x may share a row of the memory, as the beams of a search do."""
+        keys, values, visible = memory
+        queries = self.queries(x.reshape(len(keys), -1, x.shape[-1]))
+        if places.trace:
+            places.trace.cross_attention.append(Scoring(queries, keys.swapaxes(1, 2)))
+        if places.positions is None and visible is None:
+            attended = whole_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), None)
+        else:
+            attended = attend_heads_first(queries, keys, values, visible)
+        return self.result(attended).reshape(x.shape)
 
 
 class FeedForward(nnx.Module):

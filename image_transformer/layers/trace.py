@@ -1,5 +1,6 @@
 """What a pass over a whole sequence notes, layer by layer, for those who want to look inside."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -11,12 +12,12 @@ from image_transformer.layers.relative import looked_up
 
 
 class Scoring(NamedTuple):
-    """What a layer's self-attention gives its kernel."""
+    """What a layer's attention gives its kernel."""
 
     queries: Array
     keys: Array
-    pattern: Pattern | None
-    table: Array | None  # of relative terms that are not already in the queries and keys
+    pattern: Pattern | None = None
+    table: Array | None = None  # of relative terms that are not already in the queries and keys
 
     def weights(self, tokens: Array) -> Array:
         """Of these tokens on every token, [batch, heads, tokens, all tokens]."""
@@ -28,9 +29,13 @@ class Scoring(NamedTuple):
         return jax.nn.softmax(scores, where=self.pattern.visible(tokens[:, None], others) if self.pattern else None)
 
 
-class Trace(NamedTuple):
-    states: list[Array]  # the input, then each layer's output
-    attention: list[Scoring]
+@dataclass
+class Trace:
+    """Its attention is that of a sequence without padding or relations."""
+
+    states: list[Array] = field(default_factory=list)  # the input, then each layer's output
+    attention: list[Scoring] = field(default_factory=list)
+    cross_attention: list[Scoring] = field(default_factory=list)
 
     def weights(self, tokens: Array) -> Array:
         """[batch, layers, heads, tokens, all tokens]."""

@@ -18,25 +18,17 @@ from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotations
-from image_transformer.layers.sublayers import (
-    CrossAttention,
-    FeedForward,
-    KeysAndValues,
-    Norm,
-    Places,
-    SelfAttention,
-    skews,
-)
+from image_transformer.layers.sublayers import CrossAttention, FeedForward, Memory, Norm, Places, SelfAttention, skews
 from image_transformer.layers.trace import Trace
 
 
 class Layer(nnx.Module):
     def __init__(self, config: TransformerConfig, layout: Layout, cross: bool, rngs: nnx.Rngs) -> None:
         self.config = config
-        axes, shifts = layout.coordinates.shape[1], layout.neighbours.shape[1]
+        shifts = layout.neighbours.shape[1]
         if config.macaron:
             self.macaron, self.macaron_norm = FeedForward(config, shifts, rngs), Norm(config)
-        self.attention, self.attention_norm = SelfAttention(config, axes, rngs), Norm(config)
+        self.attention, self.attention_norm = SelfAttention(config, layout, rngs), Norm(config)
         if cross:
             self.cross_attention, self.cross_attention_norm = CrossAttention(config, rngs), Norm(config)
         self.feed_forward, self.feed_forward_norm = FeedForward(config, shifts, rngs), Norm(config)
@@ -46,7 +38,7 @@ class Layer(nnx.Module):
         x: Array,
         pattern: Pattern | None,
         places: Places,
-        memory: KeysAndValues | None,
+        memory: Memory | None,
         cache: LayerCache,
         key: Array | None,
     ) -> tuple[Array, LayerCache]:
@@ -57,7 +49,7 @@ class Layer(nnx.Module):
         y, attention = self.attention(self.enter(x, self.attention_norm), pattern, places, attention)
         x = self.leave(x, y, self.attention_norm, keys[1])
         if memory is not None:
-            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, places.positions is not None)
+            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, places)
             x = self.leave(x, y, self.cross_attention_norm, keys[2])
         y, inputs = self.feed_forward(self.enter(x, self.feed_forward_norm), places, inputs)
         return self.leave(x, y, self.feed_forward_norm, keys[3]), LayerCache(attention, inputs, macaron_inputs)
@@ -86,16 +78,19 @@ class Transformer(nnx.Module):
         self,
         x: Array,  # [batch, tokens, width]
         layout: Layout,
-        memory: list[KeysAndValues] | None = None,
+        memory: list[Memory] | None = None,
         positions: Array | None = None,  # [tokens], with a cache; -1 in a step's unused lanes
         cache: list[LayerCache] | None = None,
         key: Array | None = None,  # for dropout
         trace: Trace | None = None,
+        visible: Array | None = None,  # [batch, tokens or 1, tokens]: for an encoder, the keys that each query sees
+        relations: Array | None = None,  # [batch, tokens, tokens]: for an encoder of graphs
     ) -> tuple[Array, list[LayerCache]]:
-        config = self.config
+        config, length = self.config, len(layout.coordinates)
+        assert not any(layout.patterns) or (visible is None and relations is None), "these would replace the pattern"
         turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
-        places = Places(positions, len(layout.coordinates), coordinates, layout.extents, turns, neighbours, trace)
+        places = Places(positions, length, coordinates, layout.extents, turns, neighbours, visible, relations, trace)
 
         input_key, *keys = split(key, len(self.layers) + 1)
         x = x.astype(self.dtype)
@@ -112,9 +107,9 @@ class Transformer(nnx.Module):
             updated.append(after)
         return self.final_norm(x) if config.pre_norm else x, updated
 
-    def memory(self, encoded: Array) -> list[KeysAndValues]:
+    def memory(self, encoded: Array, visible: Array | None = None) -> list[Memory]:
         """What each layer's cross-attention reads of an encoder's output, computed once for all steps."""
-        return [layer.cross_attention.memory(encoded) for layer in self.layers]
+        return [layer.cross_attention.memory(encoded, visible) for layer in self.layers]
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
         config, length = self.config, len(layout.coordinates)

@@ -66,7 +66,7 @@ def train_shifter(residuals: bool, steps: int = 400, seed: int = 0) -> Findings:
 
     @jax.jit
     def look(symbols: Array) -> tuple[Array, list[Array], Array]:
-        logits = nnx.merge(graph, state["weights"])(symbols, trace := Trace([], []))
+        logits = nnx.merge(graph, state["weights"])(symbols, trace := Trace())
         return logits, trace.states, trace.weights(jnp.arange(LENGTH)).mean((0, 2))
 
     symbols = random.integers(SYMBOLS, size=(256, LENGTH))

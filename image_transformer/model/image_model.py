@@ -13,7 +13,7 @@ from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.dropout import split
 from image_transformer.layers.layout import Layout
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
-from image_transformer.layers.sublayers import KeysAndValues
+from image_transformer.layers.sublayers import Memory
 from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Transformer
 from image_transformer.model.augmentation import Augmentation
@@ -34,7 +34,7 @@ class Condition(NamedTuple):
     """What is worked out once for each image, before any of it is drawn."""
 
     vectors: tuple[Array, ...] = ()  # [batch, width] each, for the label and the augmentation
-    memory: list[KeysAndValues] | None = None  # of the encoded small image
+    memory: list[Memory] | None = None  # of the encoded small image
     surroundings: Array | None = None
 
 

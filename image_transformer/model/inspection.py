@@ -9,7 +9,7 @@ from image_transformer.model.image_model import Batch, ImageModel
 
 
 def traced(model: ImageModel, batch: Batch) -> Trace:
-    model.whole_pass(batch, trace=(trace := Trace([], [])))
+    model.whole_pass(batch, trace=(trace := Trace()))
     return trace
 
 

@@ -8,28 +8,34 @@ import jax
 import numpy as np
 
 from image_transformer import devices
+from image_transformer.training.buckets import turn
 
 Batch = dict[str, jax.Array]
 READ_AHEAD = 4  # batches
 
 
 class Examples(Protocol):
-    """Ones that are made as they are asked for set `generated = True`, and are then never all made at once."""
+    """They may have two more attributes.
+
+    `generated = True` says that they are made as they are asked for, and are never to be made all at once.
+    `buckets` lists the sizes of consecutive stretches of them, each of one shape. A batch never mixes these.
+    """
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
-@lru_cache(maxsize=2)
-def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+class Epochs:
+    """An endless sequence of shuffled epochs, so that no example is skipped at an epoch's end."""
 
+    def __init__(self, count: int, seed: int) -> None:
+        self.count = count
+        self.shuffled = lru_cache(maxsize=2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(count))
 
-def indices_at(step: int, batch_size: int, count: int, seed: int) -> np.ndarray:
-    """A stretch of the endless sequence of shuffled epochs, so no example is skipped at an epoch's end."""
-    epochs, places = np.divmod(np.arange(step * batch_size, (step + 1) * batch_size), count)
-    return np.concatenate([shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+    def batch(self, number: int, size: int) -> np.ndarray:
+        epochs, places = np.divmod(np.arange(number * size, (number + 1) * size), self.count)
+        return np.concatenate([self.shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
 
 
 class Batches:
@@ -39,11 +45,13 @@ class Batches:
     """
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
-        self.examples, self.batch_size, self.seed = examples, batch_size, seed
+        self.examples, self.batch_size = examples, batch_size
+        self.buckets = np.array(getattr(examples, "buckets", [len(examples)]))
+        self.epochs = [Epochs(count, seed) for count in self.buckets]
         example_bytes = sum(array.nbytes for array in examples[np.arange(1)].values())
         # A CPU's devices share the host's memory, where the data already is.
         fits = devices.platform() != "cpu" and example_bytes * len(examples) <= devices.spare_bytes()
-        alone, stored = jax.process_count() == 1, not getattr(examples, "generated", False)
+        alone, stored = jax.process_count() == 1, len(self.buckets) == 1 and not getattr(examples, "generated", False)
         self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits and alone and stored else None
         self.gather = jax.jit(
             lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
@@ -54,14 +62,17 @@ class Batches:
 
     def __call__(self, step: int) -> Batch:
         if self.resident is not None:
-            return self.gather(self.resident, self.indices(step))
+            return self.read(0, step)
         steps = range(step, step + READ_AHEAD + 1)
-        self.coming = {s: self.coming.get(s) or self.readers.submit(self.read, s) for s in steps}
+        self.coming = {s: self.coming.get(s) or self.readers.submit(self.read, *turn(s, self.buckets)) for s in steps}
         return self.coming[step].result()
 
-    def read(self, step: int) -> Batch:
-        return devices.from_hosts(self.examples[devices.own_share(self.indices(step))])
+    def of_each_shape(self) -> list[Batch]:
+        return [self.read(bucket, 0) for bucket in range(len(self.buckets))]
 
-    def indices(self, step: int) -> np.ndarray:
-        indices = indices_at(step, self.batch_size, len(self.examples), self.seed)
-        return np.resize(indices, devices.divisible(self.batch_size))
+    def read(self, bucket: int, number: int) -> Batch:
+        indices = self.buckets[:bucket].sum() + self.epochs[bucket].batch(number, self.batch_size)
+        indices = np.resize(indices, devices.divisible(self.batch_size))
+        if self.resident is not None:
+            return self.gather(self.resident, indices)
+        return devices.from_hosts(self.examples[devices.own_share(indices)])

@@ -23,7 +23,8 @@ FORMAT_VERSION = 1
 PACKAGES = ("image-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
 PLACES = {"data.source", "data.data_dir"}
-MEANS = {"train.accumulation", "train.shard_state", "train.checkpoint_minutes", "model.rematerialise"}
+MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "train.checkpoint_minutes"}
+MEANS |= {"model.rematerialise"}
 
 
 class RunFolder:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.training.batches import Batch
 from image_transformer.training.optimizer import make_optimizer
 
-CPU_ROUND_VALUES = 4096  # for each device
-
+Model = TypeVar("Model", bound=nnx.Module)
 Weights = dict[str, Any]  # nested dictionaries of arrays
 State = dict[str, Any]  # "weights", "optimizer" and, where weights are averaged, "average"
 Step = Callable[[State, Batch, int, int], tuple[State, Array]]  # also takes the step's number and the total
@@ -26,6 +25,20 @@ Step = Callable[[State, Batch, int, int], tuple[State, Array]]  # also takes the
 def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:
     graph, weights = nnx.split(model)
     return graph, nnx.to_pure_dict(weights)
+
+
+def build(make: Callable[[nnx.Rngs], Model], seed: int) -> Model:
+    """Compiled whole, since otherwise each weight's shape compiles a random generator of its own."""
+    return nnx.jit(make)(nnx.Rngs(seed))
+
+
+def outline(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef, Weights]:
+    """A model without its weights, and their shapes."""
+    return split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+
+
+def count_parameters(model: nnx.Module) -> int:
+    return sum(x.size for x in jax.tree.leaves(split(model)[1]))
 
 
 def scored_item(config: OptimizerConfig) -> str:
@@ -64,13 +77,13 @@ def initial_state(weights: Weights, train: TrainConfig, config: OptimizerConfig)
     return jax.jit(state_from, static_argnums=1, out_shardings=placement(weights, train, config))(weights, config)
 
 
-def in_rounds(batch: Batch, places: Array, at_least: int) -> tuple[Batch, Array]:
+def in_rounds(batch: Batch, places: Array, train: TrainConfig) -> tuple[Batch, Array]:
     """One device's share of the batch as equal rounds, [rounds, examples, ...].
 
     A CPU always takes a little at a time, which is faster and bounds its memory.
     """
     share, values = len(places), sum(x.size for x in batch.values())
-    wanted = max(at_least, values / CPU_ROUND_VALUES) if devices.platform() == "cpu" else at_least
+    wanted = max(train.accumulation, values / train.cpu_round_values if devices.platform() == "cpu" else 1)
     rounds = next((n for n in range(1, share) if n >= wanted and share % n == 0), share)
     return jax.tree.map(lambda x: x.reshape(rounds, -1, *x.shape[1:]), (batch, places))
 
@@ -99,7 +112,7 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
             return jax.tree.map(jnp.add, sums, jax.value_and_grad(share_of_loss)(weights, *part, key)), None
 
         zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
-        sums, _ = jax.lax.scan(add_round, zeros, in_rounds(batch, places, train.accumulation))
+        sums, _ = jax.lax.scan(add_round, zeros, in_rounds(batch, places, train))
         return jax.tree.map(sum_over_devices, sums)
 
     def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:

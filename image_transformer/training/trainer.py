@@ -120,9 +120,10 @@ class Trainer:
 
     def compile(self) -> float:
         """Do once all that the loop does, so that no later timing includes compilation."""
-        start = time.perf_counter()
-        self.time_steps(1)
-        self.validate(state := self.initial_state(), self.config.batch_size)
+        start, state = time.perf_counter(), self.initial_state()
+        for batch in self.batches.of_each_shape():
+            state, _ = jax.block_until_ready(self.step(state, batch, 0, 1))
+        self.validate(state, self.config.batch_size)
         jax.block_until_ready([all_finite(state), *map(checksum, state.values())])
         say(f"Compiled in {(seconds := time.perf_counter() - start):.0f} s.")
         return seconds

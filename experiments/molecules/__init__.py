@@ -1,0 +1,1 @@
+"""Relative attention over the atoms of a molecule."""

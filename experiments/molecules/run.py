@@ -1,0 +1,106 @@
+"""Training a model of molecules, and what can be done with a trained one."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from experiments.molecules.batches import Molecules
+from experiments.molecules.config import Config
+from experiments.molecules.graphs import Graph, parse
+from experiments.molecules.model import MoleculeModel
+from experiments.molecules.table import Table, read_table
+from experiments.runs import StoredRun, fingerprint, fit
+from image_transformer import devices
+from image_transformer.errors import require
+from image_transformer.messages import say
+from image_transformer.training.buckets import padded_lengths
+from image_transformer.training.folder import RunFolder
+
+BATCH = 64  # for predicting
+
+
+def train(config: Config, out: str | Path) -> "MoleculeRun":
+    require(config.data.source, "Name the CSV file with --data.")
+    table = read_table(config.data.source, config.data.smiles, config.data.target)
+    data = replace(config.data, source=str(Path(config.data.source).resolve()), target=table.target)
+    splits = table.splits(data.split_seed)
+    training, validation = splits["train"], splits["validation"]
+    mean, deviation = table.values[training].mean(), table.values[training].std()
+    require(0 < deviation < np.inf, f"{table.target} must vary among the training molecules.")
+    say(
+        f"{len(training):,} training molecules, {len(validation):,} for validation and {len(splits['test']):,} to test."
+    )
+
+    sizes = padded_lengths(np.array([len(graph.traits) for graph in table.graphs]), data.buckets)
+    sizes[validation] = sizes.max()
+
+    def examples(rows: np.ndarray) -> Molecules:
+        return Molecules([table.graphs[n] for n in rows], (table.values[rows] - mean) / deviation, sizes[rows])
+
+    # Rounded, so that another machine's sums count as the same run's.
+    facts = {
+        "fingerprint": fingerprint_of(table),
+        "mean": float(f"{mean:.12g}"),
+        "deviation": float(f"{deviation:.12g}"),
+    }
+    fit(
+        RunFolder(out),
+        replace(config, data=data),
+        {"molecules": facts},
+        partial(MoleculeModel, config.model),
+        (examples(training), examples(validation)),
+        "error_per_variance",
+        table.digests[training],
+    )
+    return MoleculeRun(out)
+
+
+def fingerprint_of(table: Table) -> str:
+    return fingerprint(table.digests, table.values)
+
+
+class MoleculeRun(StoredRun[Config]):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path, "molecules", Config())
+        self.model = self.compiled(MoleculeModel.__call__)
+
+    def make_model(self, rngs: nnx.Rngs) -> MoleculeModel:
+        return MoleculeModel(self.config.model, rngs)
+
+    def predict(self, smiles: list[str]) -> np.ndarray:
+        """In the units of the target column."""
+        require(not isinstance(smiles, str), "predict takes a list of SMILES.")
+        return self.predict_graphs(list(map(parse, smiles)))
+
+    def predict_graphs(self, graphs: list[Graph]) -> np.ndarray:
+        """Molecules go together with others that pad to the same power of two."""
+        sizes = np.array([max(1 << (len(graph.traits) - 1).bit_length(), 32) for graph in graphs])
+        predictions = np.empty(len(graphs))
+        for size in np.unique(sizes):
+            own = np.flatnonzero(sizes == size)
+            examples = Molecules([graphs[n] for n in own], np.zeros(len(own)), sizes[own])
+            predictions[own] = np.concatenate(
+                list(devices.in_batches(self.model, examples.__getitem__, len(own), BATCH))
+            )
+        return predictions * self.facts["deviation"] + self.facts["mean"]
+
+    def evaluate(self, split: str = "test", data: str | None = None) -> dict[str, Any]:
+        """Data other than the run's own is taken whole."""
+        own = self.config.data
+        table = read_table(data or own.source, own.smiles, own.target)
+        if fingerprint_of(table) == self.facts["fingerprint"]:
+            splits = table.splits(own.split_seed)
+            require(split in splits, f"The split is one of {', '.join(splits)}, not {split!r}.")
+            rows = splits[split]
+        else:
+            require(
+                data, f"{own.source} has changed since training. To score all that is new in it, name it with --data."
+            )
+            split, rows = "all", self.unseen(table.digests, "molecules")
+        errors = self.predict_graphs([table.graphs[n] for n in rows]) - table.values[rows]
+        scores = {"rmse": float(np.sqrt(np.square(errors).mean())), "mae": float(np.abs(errors).mean())}
+        return scores | {"split": split, "molecules": len(rows), "target": table.target, "step": self.step}

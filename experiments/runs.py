@@ -1,0 +1,84 @@
+"""What the runs of the music, translation and molecule experiments have in common."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from image_transformer import devices
+from image_transformer.config_file import layered
+from image_transformer.errors import require
+from image_transformer.messages import say
+from image_transformer.run import folder_of
+from image_transformer.training.batches import Examples
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.step import build, count_parameters, outline, scored_item
+from image_transformer.training.trainer import Trainer
+
+Config = TypeVar("Config")
+TRAINED_ON = "training_digests.npy"  # in a run folder
+
+
+def digests(items: Iterable[bytes]) -> np.ndarray:
+    """A number for each item, by which its copies are known."""
+    return np.frombuffer(b"".join(hashlib.sha256(item).digest()[:8] for item in items), "<u8")
+
+
+def fingerprint(*splits: np.ndarray) -> str:
+    """Of the digests of each split."""
+    return hashlib.sha256(digests(split.tobytes() for split in splits).tobytes()).hexdigest()[:16]
+
+
+def fit(
+    folder: RunFolder,
+    config: Any,
+    facts: dict[str, Any],
+    make_model: Callable[[nnx.Rngs], nnx.Module],
+    examples: tuple[Examples, Examples],  # for training and for validation
+    metric: str,
+    trained_on: np.ndarray,
+    files: dict[str, bytes] | None = None,
+) -> None:
+    """Train, or resume. `facts` has one key, the experiment's name."""
+    devices.use_cores()
+    np.save(stored := io.BytesIO(), trained_on)
+    with folder.claim(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})}):
+        model = build(make_model, config.train.seed)
+        say(f"{count_parameters(model):,} parameters on {devices.describe()}.")
+        Trainer(model, *examples, config.train, config.optimizer, metric).fit(folder)
+
+
+class StoredRun(Generic[Config]):
+    """A run at its best checkpoint."""
+
+    def __init__(self, path: str | Path, experiment: str, defaults: Config) -> None:
+        devices.use_cores()
+        self.folder = folder = folder_of(path)
+        require(experiment in folder.record, f"{path} is not a run of the {experiment} experiment.")
+        config: Any = layered(defaults, folder.config_file)
+        self.config: Config = config
+        self.facts = folder.record[experiment]
+        self.graph, shapes = outline(self.make_model)
+        self.weights, self.step, self.checkpoint = folder.read_weights(shapes, scored_item(config.optimizer))
+
+    def make_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        raise NotImplementedError
+
+    def compiled(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """`function(model, batch, *settings)`, which the devices share, with the model filled in."""
+        on_devices = devices.per_device(lambda weights, *rest: function(nnx.merge(self.graph, weights), *rest))
+        return partial(on_devices, self.weights)
+
+    def unseen(self, own: np.ndarray, noun: str) -> np.ndarray:
+        """The places of the digests that the run was not trained on."""
+        seen = np.isin(own, np.load(io.BytesIO((self.folder.path / TRAINED_ON).read_bytes())))
+        require(not seen.all(), f"The run was trained on all these {noun}. To score them anyway, use --split train.")
+        if seen.any():
+            say(f"The run was trained on {seen.sum():,} of these {noun}, so they are left out.")
+        return np.flatnonzero(~seen)

@@ -1,0 +1,89 @@
+"""python -m experiments.translation COMMAND"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from experiments.command_line import CommandLine, config_from
+from experiments.translation.config import Config, Search
+from image_transformer.errors import require
+from image_transformer.files import replacing, write_whole
+from image_transformer.messages import say
+
+SCORES = """{bleu:.2f} BLEU on {sentences:,} sentences ({split}), at step {step:,}: {signature}
+{bleu_lowercased_tokenised:.2f} lowercased and tokenised"""
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train, or resume."""
+    config = config_from(args, Config(), {"data.source_language": args.source, "data.target_language": args.target})
+    from experiments.translation import run
+
+    trained = run.train(config, args.out)
+    say(f"The best checkpoint is at step {trained.step:,}. For its BLEU: evaluate {args.out}")
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    """Measure BLEU."""
+    from experiments.translation.run import TranslationRun
+
+    result = TranslationRun(args.run).evaluate(args.split, args.data, Search(args.beams, args.length_penalty))
+    print(json.dumps(result) if args.json else SCORES.format(**result))
+
+
+def translate(args: argparse.Namespace) -> None:
+    """Write one line of translation for each line of text."""
+    require(
+        not (args.file and args.out and args.out.resolve() == args.file.resolve()), "--out would overwrite the text."
+    )
+    from experiments.translation.corpus import lines_in, read_lines
+    from experiments.translation.run import TranslationRun
+
+    run = TranslationRun(args.run)
+    lines = read_lines(args.file) if args.file else lines_in(sys.stdin.buffer.read(), "the input")
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+    text = "".join(f"{line}\n" for line in run.translate(lines, Search(args.beams, args.length_penalty)))
+    if args.out:
+        write_whole(args.out, text)
+    else:
+        sys.stdout.buffer.write(text.encode())
+
+
+def attention(args: argparse.Namespace) -> None:
+    """Translate a sentence, and draw the cross-attention."""
+    require(args.out.suffix in (".png", ".pdf", ".svg"), f"--out ends in .png, .pdf or .svg, not {args.out}.")
+    from experiments.translation.plots import plot_cross_attention
+    from experiments.translation.run import TranslationRun
+
+    figure = plot_cross_attention(*TranslationRun(args.run).cross_attention(args.sentence))
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(args.out) as partial:
+        figure.savefig(partial)
+    say(f"Wrote {args.out}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    modules = "sentencepiece", "sacrebleu", "sacremoses"
+    line = CommandLine("translation", "The original Transformer, on parallel text.", modules)
+    add = line.training(train, data="a folder with train.en and train.de, say, or tfds:NAME")
+    add("--source", metavar="LANGUAGE", help="(default: en)")
+    add("--target", metavar="LANGUAGE", help="(default: de)")
+
+    evaluating, translating = line.evaluating(evaluate, split="test"), line.on_a_run(translate)
+    translating("file", nargs="?", type=Path, metavar="FILE", help="(default: standard input)")
+    translating("--out", type=Path, metavar="FILE", help="(default: standard output)")
+    for add in (evaluating, translating):
+        add("--beams", type=int, default=Search().beams, metavar="N", help="1 is greedy (default: %(default)s)")
+        add("--length-penalty", type=float, default=Search().length_penalty, metavar="A", help="(default: %(default)s)")
+
+    add = line.on_a_run(attention)
+    add("sentence", metavar="SENTENCE")
+    add("--out", type=Path, required=True, metavar="FILE.png")
+    line.run(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Pairs of sentences, from parallel text files or from TFDS."""
+
+import gzip
+import unicodedata
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from experiments.runs import digests
+from experiments.translation.config import DataConfig
+from image_transformer.data.dataset import SPLIT_NAMES
+from image_transformer.errors import UserError, require
+from image_transformer.messages import say
+
+Pairs = list[tuple[str, str]]
+MOST_CARVED = 1000  # pairs for a held-out split that the data lacks
+
+
+def tidy(sentence: str) -> str:
+    """One spelling of each accent, and single spaces in place of tabs, carriage returns and the like."""
+    return " ".join(unicodedata.normalize("NFC", sentence).replace("\ufeff", "").split())
+
+
+def lines_in(content: bytes, name: str) -> list[str]:
+    """Only a line feed ends a line: corpora hold other line breaks inside their sentences."""
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"Line {line:,} of {name} is not UTF-8. Save it as that.") from error
+    return list(map(tidy, text.removesuffix("\n").split("\n"))) if text else []
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file: {error}.") from error
+    return lines_in(content, str(path))
+
+
+def pair_digests(pairs: Pairs) -> np.ndarray:
+    return digests("\n".join(pair).encode() for pair in pairs)
+
+
+class Parts(Protocol):
+    names: list[str]
+
+    def read(self, name: str) -> Pairs: ...
+
+
+class TextFiles:
+    """A folder of files named NAME.LANGUAGE or NAME.LANGUAGE.gz."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.folder, self.languages = Path(config.source), (config.source_language, config.target_language)
+        require(self.folder.is_dir(), f"There is no folder of text files at {self.folder}.")
+        names = {path.name.removesuffix(".gz").rpartition(".") for path in self.folder.glob("[!.]*")}
+        self.names = sorted({name for name, _, language in names if language in self.languages})
+
+    def file(self, name: str, language: str) -> Path:
+        plain = self.folder / f"{name}.{language}"
+        found = [path for path in (plain, Path(f"{plain}.gz")) if path.is_file()]
+        require(found, f"There is no {plain} or {plain.name}.gz. --source and --target name the languages.")
+        return found[0]
+
+    def read(self, name: str) -> Pairs:
+        files = [self.file(name, language) for language in self.languages]
+        sources, targets = map(read_lines, files)
+        counts = f"{files[0]} has {len(sources):,} lines, but {files[1]} has {len(targets):,}"
+        require(len(sources) == len(targets), f"{counts}. Each line must translate the same line of the other.")
+        return list(zip(sources, targets, strict=True))
+
+
+class TfdsSplits:
+    def __init__(self, config: DataConfig) -> None:
+        from image_transformer.data import tfds  # slow to import
+
+        self.builder = tfds.find_builder(config.source, config.data_dir)
+        self.languages, features = (config.source_language, config.target_language), list(self.builder.info.features)
+        require(
+            set(self.languages) <= set(features),
+            f"{config.source} has {', '.join(features)}, not {' and '.join(self.languages)}. See --source.",
+        )
+        if not self.builder.is_prepared():
+            tfds.prepare(self.builder)
+        self.names = list(self.builder.info.splits)
+
+    def read(self, name: str) -> Pairs:
+        from image_transformer.data import tfds
+
+        examples = (example for _, example in tfds.examples_in(tfds.pieces_of(self.builder, name)))
+        texts = ([example[key].bytes_list.value[0].decode() for key in self.languages] for example in examples)
+        return [(tidy(source), tidy(target)) for source, target in texts]
+
+
+class Corpus:
+    """A part whose name starts with train, val, dev or test belongs to that split."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.source = config.source
+        self.parts: Parts = TfdsSplits(config) if config.source.startswith("tfds:") else TextFiles(config)
+
+    def names_in(self, split: str) -> list[str]:
+        starts = tuple(start for start, own in (SPLIT_NAMES | {"dev": "validation"}).items() if own == split)
+        return [name for name in self.parts.names if name.lower().startswith(starts)]
+
+    def splits(self) -> dict[str, Pairs]:
+        """A missing held-out split is carved out of the training pairs. No held-out pair is trained on."""
+        names = {split: self.names_in(split) for split in ("train", "validation", "test")}
+        require(names["train"], f"{self.source} has no training text, such as train.en and train.de.")
+        splits = {split: [pair for name in own for pair in self.parts.read(name)] for split, own in names.items()}
+        own, held_out = pair_digests(splits["train"]), pair_digests(splits["validation"] + splits["test"])
+        for split in ("validation", "test"):
+            if not splits[split]:
+                unused = np.flatnonzero(~np.isin(own, held_out))
+                distinct = unused[np.unique(own[unused], return_index=True)[1]]
+                carved = distinct[: min(-(-len(distinct) // 20), MOST_CARVED)]
+                splits[split], held_out = [splits["train"][n] for n in carved], np.append(held_out, own[carved])
+                say(f"{self.source} has no {split} split, so {len(carved):,} training pairs are held out as one.")
+        splits["train"] = [splits["train"][n] for n in np.flatnonzero(~np.isin(own, held_out))]
+        return splits
+
+    def read(self, split: str) -> Pairs:
+        """A split, or one part by its name. A score over several parts would compare with no one else's."""
+        names = [split] if split in self.parts.names else self.names_in(split)
+        require(len(names) <= 1, f"Name one of {', '.join(names)} with --split.")
+        if names:
+            return self.parts.read(names[0])
+        carved = split in ("validation", "test") and self.names_in("train")
+        require(carved, f"{self.source} has no split {split!r}, only: {', '.join(self.parts.names)}.")
+        return self.splits()[split]

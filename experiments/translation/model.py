@@ -1,0 +1,105 @@
+"""The encoder-decoder of Vaswani et al. 2017. Sentences are [batch, length], padded at their ends."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from experiments.translation.config import ModelConfig
+from experiments.translation.subwords import END, PAD
+from image_transformer.layers.cache import LayerCache
+from image_transformer.layers.dropout import split
+from image_transformer.layers.layout import Layout, rows
+from image_transformer.layers.patterns import Pattern, Window
+from image_transformer.layers.positions import sinusoids
+from image_transformer.layers.sublayers import Memory, as_matrix
+from image_transformer.layers.trace import Trace
+from image_transformer.layers.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Sentence(Window):
+    """A subword sees all the earlier ones. So few are fastest as one tile."""
+
+    @property
+    def tile(self) -> int:
+        return self.size
+
+
+def layout(patterns: tuple[Pattern | None, ...], length: int) -> Layout:
+    places = np.arange(length)[:, None]
+    return Layout(patterns, places, places - 1)
+
+
+class Translator(nnx.Module):
+    """One table embeds both languages and gives the logits. Learned positions reach as far as `longest`."""
+
+    def __init__(self, config: ModelConfig, vocabulary: int, longest: int, rngs: nnx.Rngs) -> None:
+        self.config, init = config, nnx.initializers.normal(config.width**-0.5)
+        self.subwords = nnx.Param(init(rngs.params(), (vocabulary, config.width)))
+        if config.positions == "learned":
+            self.places = nnx.Param(init(rngs.params(), (longest, config.width)))
+        layers = config if config.positions == "relative" else replace(config, relative_distance=0)
+        self.encoder = Transformer(layers, self.source_layout(1), rngs)
+        self.decoder = Transformer(layers, self.target_layout(1), rngs, cross=True)
+
+    def source_layout(self, length: int) -> Layout:
+        return layout((None,) * self.config.encoder_layers, length)
+
+    def target_layout(self, length: int) -> Layout:
+        return layout((Sentence(length),) * self.config.layers, length)
+
+    def embed(self, tokens: Array, layout: Layout, positions: Array | None = None) -> Array:
+        x = self.subwords[tokens]
+        if self.config.positions == "learned":
+            x += self.places[rows(layout.coordinates[:, 0], positions)]
+        x *= self.config.width**0.5
+        if self.config.positions == "sinusoidal":
+            x += rows(sinusoids(layout.coordinates, self.config.width), positions)
+        return x
+
+    def encode(self, sources: Array, key: Array | None = None) -> list[Memory]:
+        layout, visible = self.source_layout(sources.shape[1]), sources[:, None] != PAD
+        encoded, _ = self.encoder(self.embed(sources, layout), layout, key=key, visible=visible)
+        return self.decoder.memory(encoded, visible)
+
+    def decode(
+        self,
+        targets: Array,
+        memory: list[Memory],
+        positions: Array | None = None,  # of one decoding step, with its cache
+        cache: list[LayerCache] | None = None,
+        key: Array | None = None,
+        trace: Trace | None = None,
+    ) -> tuple[Array, list[LayerCache]]:
+        """The logits of each subword given the earlier ones, [batch, positions, vocabulary], and the new cache."""
+        layout = self.target_layout(targets.shape[1])
+        places = rows(layout.coordinates[:, 0], positions)
+        x = self.embed(jnp.where(places > 0, targets[:, places - 1], END), layout, positions)
+        hidden, cache = self.decoder(x, layout, memory, positions, cache, key, trace)
+        table = self.subwords[...].astype(hidden.dtype)
+        return as_matrix(lambda x: jnp.matmul(x, table.T, preferred_element_type=jnp.float32), hidden), cache
+
+    def nats(self, sources: Array, targets: Array, key: Array | None = None) -> Array:
+        """The cost of each target subword, and 0 for padding. A key turns dropout and label smoothing on."""
+        encoder_key, decoder_key = split(key, 2)
+        logits, _ = self.decode(targets, self.encode(sources, encoder_key), key=decoder_key)
+        smoothing, vocabulary = 0 if key is None else self.config.label_smoothing, logits.shape[-1]
+        wanted = jax.nn.one_hot(targets, vocabulary) * (1 - smoothing) + smoothing / vocabulary
+        return jnp.where(targets == PAD, 0, jax.nn.logsumexp(logits, -1) - (wanted * logits).sum(-1))
+
+    def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
+        """For each row of sentences."""
+        count, per_row, length = batch["sources"].shape
+        if key is not None:
+            key = jax.vmap(lambda key: jax.random.split(key, per_row))(key).ravel()
+        nats = self.nats(batch["sources"].reshape(-1, length), batch["targets"].reshape(-1, length), key)
+        return nats.reshape(count, -1).sum(1) * batch["weights"]
+
+    def cross_attention(self, sources: Array, targets: Array) -> Array:
+        """For sentences without padding: [batch, layers, heads, target subwords, source subwords]."""
+        self.decode(targets, self.encode(sources), trace=(trace := Trace()))
+        return jnp.stack([layer.weights(jnp.arange(targets.shape[1])) for layer in trace.cross_attention], 1)

@@ -1,0 +1,130 @@
+"""Training a translator, and what can be done with a trained one."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from experiments.runs import StoredRun, fingerprint, fit
+from experiments.translation.batches import Encoded, Rows
+from experiments.translation.bleu import bleu_scores
+from experiments.translation.config import Config, Search
+from experiments.translation.corpus import Corpus, Pairs, pair_digests, tidy
+from experiments.translation.model import Translator
+from experiments.translation.search import beam_search
+from experiments.translation.subwords import PAD, Subwords, padded
+from image_transformer import devices
+from image_transformer.errors import require
+from image_transformer.messages import progress, say
+from image_transformer.training.folder import RunFolder
+
+SUBWORDS = "subwords.model"  # in a run folder
+CPU_BEAMS, OTHER_BEAMS = 64, 1024  # that each device searches at once
+USUAL = Search()
+
+
+def train(config: Config, out: str | Path) -> "TranslationRun":
+    data, folder = config.data, RunFolder(out)
+    require(data.source, "Name the text with --data.")
+    if not data.source.startswith("tfds:"):
+        data = replace(data, source=str(Path(data.source).expanduser().resolve()))
+    splits = Corpus(data).splits()
+    require(any(map(all, splits["train"])), f"{data.source} has too few different pairs to train on.")
+    # A run keeps its vocabulary, whatever another version of the library would learn.
+    kept = folder.checkpoints.steps() and (folder.path / SUBWORDS).exists()
+    subwords = (
+        Subwords((folder.path / SUBWORDS).read_bytes()) if kept else Subwords.learn(splits["train"], data.vocabulary)
+    )
+    training, validation = (usable(splits[name], subwords, data.length, name) for name in ("train", "validation"))
+    say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
+
+    own = {name: pair_digests(pairs) for name, pairs in splits.items()}
+    facts = {"fingerprint": fingerprint(own["train"], own["validation"]), "longest": max(len(s) for s, _ in training)}
+    fit(
+        folder,
+        replace(config, data=data),
+        {"translation": facts},
+        partial(Translator, config.model, len(subwords), data.length),
+        (Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)),
+        "nats_per_token",
+        own["train"],
+        {SUBWORDS: subwords.stored},
+    )
+    return TranslationRun(out)
+
+
+def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded:
+    encoded = zip(*(subwords.encode([pair[side] for pair in pairs]) for side in (0, 1)), strict=True)
+    kept = [(source, target) for source, target in encoded if 1 < len(source) <= length and 1 < len(target) <= length]
+    fault = f"a side that is empty or longer than data.length, {length} subwords"
+    require(kept, f"Every pair of the {split} split has {fault}.")
+    if len(kept) < len(pairs):
+        say(f"{len(pairs) - len(kept):,} pairs of the {split} split are left out for {fault}.")
+    return kept
+
+
+class TranslationRun(StoredRun[Config]):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path, "translation", Config())
+        self.searches: dict[Search, Any] = {}
+
+    def make_model(self, rngs: nnx.Rngs) -> Translator:
+        self.subwords = Subwords((self.folder.path / SUBWORDS).read_bytes())
+        return Translator(self.config.model, len(self.subwords), self.config.data.length, rngs)
+
+    def translate(self, lines: list[str], search: Search = USUAL) -> list[str]:
+        """One for each line. A line that is longer than any in training is translated in stretches."""
+        require(not isinstance(lines, str), "translate takes a list of lines.")
+        encoded = self.subwords.encode(list(map(tidy, lines)))
+        stretches = [self.subwords.in_stretches(tokens, self.facts["longest"]) for tokens in encoded]
+        if long := sum(len(own) > 1 for own in stretches):
+            say(f"Lines longer than any in training are translated in stretches: {long:,} here.")
+        texts = map(self.subwords.decode, self.search([stretch for own in stretches for stretch in own], search))
+        return [tidy(" ".join(next(texts) for _ in own)) for own in stretches]
+
+    def search(self, sources: list[list[int]], search: Search = USUAL) -> list[list[int]]:
+        """Sources of like length go together, padded to a power of two."""
+        search.check()
+        longest, found = self.config.data.length, dict[int, list[int]]()
+
+        def translations(model: Translator, sources: jax.Array) -> jax.Array:
+            limits = jnp.minimum(2 * (sources != PAD).sum(1) + 10, longest)
+            return beam_search(model, sources, limits, min(2 * sources.shape[1] + 10, longest), search)
+
+        compiled = self.searches.setdefault(search, self.compiled(translations))
+        beams = CPU_BEAMS if devices.platform() == "cpu" else OTHER_BEAMS
+        size = max(beams // search.beams, 1) * jax.device_count()
+        lengths = np.array([min(max(1 << (len(source) - 1).bit_length(), 16), longest) for source in sources])
+        with progress("Translating", len(sources), "sentence") as bar:
+            for length in np.unique(lengths):
+                own = sorted(np.flatnonzero(lengths == length), key=lambda n: len(sources[n]))
+                tokens, numbers = padded([sources[n] for n in own], length), iter(own)
+                for batch in devices.in_batches(compiled, tokens.__getitem__, len(own), size):
+                    found |= {next(numbers): row[row != PAD].tolist() for row in batch}
+                    bar.update(len(batch))
+        return [found[n] for n in range(len(sources))]
+
+    def evaluate(self, split: str = "test", data: str | None = None, search: Search = USUAL) -> dict[str, Any]:
+        pairs = Corpus(replace(self.config.data, source=data or self.config.data.source)).read(split)
+        require(pairs, f"The {split} split is empty.")
+        if split != "train":
+            pairs = [pairs[n] for n in self.unseen(pair_digests(pairs), "pairs")]
+        sources, references = map(list, zip(*pairs, strict=True))
+        scores = bleu_scores(self.translate(sources, search), references, self.config.data.target_language)
+        return scores | {"split": split, "sentences": len(pairs), "step": self.step, **search._asdict()}
+
+    def cross_attention(self, sentence: str) -> tuple[list[str], list[str], np.ndarray]:
+        """The subwords of the sentence and of its translation, and [layers, heads, target, source] weights."""
+        source, longest = self.subwords.encode([tidy(sentence)])[0], self.facts["longest"]
+        require(
+            1 < len(source) <= longest, f"The sentence must have 1 to {longest - 1} subwords, not {len(source) - 1}."
+        )
+        target = self.search([source])[0]
+        attend = jax.jit(lambda weights, *pair: nnx.merge(self.graph, weights).cross_attention(*pair))
+        weights = attend(self.weights, np.array([source]), np.array([target]))[0]
+        return self.subwords.spelled(source), self.subwords.spelled(target), np.asarray(weights)

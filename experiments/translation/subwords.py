@@ -1,0 +1,74 @@
+"""One vocabulary of subwords for both languages, by SentencePiece's byte-pair encoding."""
+
+import io
+
+import numpy as np
+import sentencepiece
+
+from experiments.translation.corpus import Pairs, tidy
+from image_transformer.errors import UserError
+
+PAD, END = 0, 1  # END also stands before a translation's first subword
+MOST_PAIRS = 500_000  # that a vocabulary is learned from
+
+
+class Subwords:
+    def __init__(self, stored: bytes) -> None:
+        self.stored, self.processor = stored, sentencepiece.SentencePieceProcessor(model_proto=stored)
+
+    @classmethod
+    def learn(cls, pairs: Pairs, size: int) -> "Subwords":
+        """Rare and new characters are spelled in bytes, so that any text survives."""
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=(text for pair in pairs[:: -(-len(pairs) // MOST_PAIRS)] for text in pair),
+                model_writer=(stored := io.BytesIO()),
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                pad_id=PAD,
+                eos_id=END,
+                unk_id=2,
+                bos_id=-1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"Cannot learn {size:,} subwords from this text. Raise data.vocabulary. {error}") from error
+        return cls(stored.getvalue())
+
+    def __len__(self) -> int:
+        return len(self.processor)
+
+    def encode(self, sentences: list[str]) -> list[list[int]]:
+        """Each ends with END."""
+        return self.processor.encode(sentences, add_eos=True)
+
+    def decode(self, tokens: list[int]) -> str:
+        return tidy(self.processor.decode(tokens))
+
+    def spelled(self, tokens: list[int]) -> list[str]:
+        return self.processor.id_to_piece(tokens)
+
+    def in_stretches(self, tokens: list[int], longest: int) -> list[list[int]]:
+        """A line in stretches of at most this length, each with its END. An empty line has none.
+
+        A cut falls after a sentence if it can, and otherwise between words.
+        """
+        tokens, spelled, stretches, start = tokens[:-1], self.spelled(tokens), [], 0
+        while start < len(tokens):
+            end = min(start + longest - 1, len(tokens))
+            if end < len(tokens):
+                words = [n for n in range(start + 1, end + 1) if spelled[n].startswith("▁")]
+                end = max([n for n in words if spelled[n - 1][-1] in ".!?"] or words or [end])
+            stretches.append([*tokens[start:end], END])
+            start = end
+        return stretches
+
+
+def padded(sentences: list[list[int]], length: int) -> np.ndarray:
+    tokens = np.full((len(sentences), length), PAD, np.int32)
+    for row, sentence in zip(tokens, sentences, strict=True):
+        row[: len(sentence)] = sentence
+    return tokens

@@ -1,0 +1,243 @@
+import gzip
+import io
+import json
+import math
+import shutil
+from functools import partial
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+from tiny import ROOT, set_flags, with_random_weights
+
+from experiments.translation.__main__ import main
+from experiments.translation.batches import Rows
+from experiments.translation.bleu import bleu_scores
+from experiments.translation.config import Config, DataConfig, ModelConfig, Search
+from experiments.translation.corpus import Corpus, read_lines
+from experiments.translation.model import Translator
+from experiments.translation.run import TranslationRun
+from experiments.translation.search import beam_search
+from experiments.translation.subwords import END, PAD, padded
+from image_transformer import UserError, devices
+from image_transformer.config_file import layered
+from image_transformer.training.batches import Batches
+from image_transformer.training.step import make_step, outline, outline_state
+
+SIZES = {"layers": 1, "encoder_layers": 1, "width": 32, "heads": 2, "head_size": 8, "feed_forward": 32}
+KINDS = {
+    "sinusoidal": {"positions": "sinusoidal", "style": "paper", "pre_norm": False, "rotary": False},
+    "learned": {"positions": "learned", "rotary": True, "token_shift": True, "macaron": True},
+    "relative": {"positions": "relative", "relative_distance": 2, "key_value_heads": 1, "encoder_layers": 2},
+}
+WORDS = {"red": "rot", "green": "grün", "dog": "Hund", "cat": "Katze", "big": "groß"}
+SOURCES = [[3, 4, 2, 2, 3, END], [4, END], [2, 3, END], [3, 3, 4, END]]
+LONGEST = 5
+
+
+def translation(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def random_model(kind, **settings):
+    model = with_random_weights(partial(Translator, ModelConfig(**SIZES | KINDS[kind] | settings), 5, 16))
+    model.subwords[...] *= 0.3  # or, with tied embeddings, each subword would only predict itself
+    return model
+
+
+def searched(model, sources, search, length=LONGEST):
+    found = jax.jit(lambda: beam_search(model, sources, jnp.full(len(sources), LONGEST), length, search))()
+    return [row[row != PAD].tolist() for row in np.asarray(found)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wide_beam_equals_exhaustive_search_with_other_padding(kind):
+    model = random_model(kind)
+    every = [[*words, END] for count in range(LONGEST) for words in product([2, 3, 4], repeat=count)]
+    nats, lengths = jax.jit(model.nats), np.array(list(map(len, every)))
+    totals = [-nats(padded([source] * len(every), 6), padded(every, LONGEST)).sum(1) for source in SOURCES]
+    expected = [every[np.argmax(total / ((5 + lengths) / 6) ** 5)] for total in totals]
+    assert searched(model, padded(SOURCES, 9), Search(beams=4 * 27, length_penalty=5), length=7) == expected
+    assert searched(model, padded(SOURCES, 9), Search(beams=1), length=7) != expected
+
+
+def test_a_beam_of_one_is_greedy():
+    model, sources, targets = random_model("learned"), padded(SOURCES, 6), padded([[]] * 4, LONGEST)
+    logits = jax.jit(lambda targets: model.decode(targets, model.encode(sources))[0])
+    for place in range(LONGEST - 1):
+        targets[:, place] = 1 + logits(targets)[:, place, 1:].argmax(-1)
+    expected = [[*row[: [*row[:-1], END].index(END)], END] for row in targets.tolist()]
+    assert searched(model, sources, Search(beams=1)) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_subword_depends_on_the_source_and_on_earlier_ones_but_not_on_padding(kind):
+    nats, target = jax.jit(random_model(kind).nats), [2, 4, 3, END]
+    alone = nats(np.array([[2, 3, END]]), np.array([target]))[0]
+    sources, targets = [[2, 3, END], [2, 3, END], [3, 2, END]], [target, [2, 4, 4, 2, END], target]
+    same, other_ending, other_order = nats(padded(sources, 11), padded(targets, 11))
+    np.testing.assert_allclose(same, np.pad(alone, (0, 7)), atol=1e-4)
+    np.testing.assert_allclose(other_ending[:2], alone[:2], atol=1e-4)
+    assert np.abs(other_order[:4] - alone).max() > 1e-3
+
+
+def test_labels_are_smoothed_in_training_only():
+    model, tokens = random_model("sinusoidal", dropout=0.0, label_smoothing=0.25), jnp.array(SOURCES[:1])
+    costs = -jax.nn.log_softmax(jax.jit(lambda: model.decode(tokens, model.encode(tokens))[0])())[0]
+    own, nats = costs[np.arange(6), tokens[0]], jax.jit(partial(model.nats, tokens, tokens))
+    np.testing.assert_allclose(nats()[0], own, atol=1e-4)
+    np.testing.assert_allclose(nats(jax.random.key(0)[None])[0], 0.75 * own + 0.25 * costs.mean(1), atol=1e-4)
+
+
+def test_batches_have_few_shapes_and_hold_every_pair():
+    lengths = np.random.default_rng(0).integers(1, 30, (200, 2))
+    rows = Rows([([n + 2] * a, [n + 2] * b) for n, (a, b) in enumerate(lengths)], row_length=64, buckets=3)
+    epoch = list(map(Batches(rows, batch_size=1, seed=0), range(len(rows))))
+    assert len({batch["sources"].shape for batch in epoch}) == 3
+    assert all(batch["sources"][0].size <= 64 for batch in epoch)
+    for side, counts in zip(("sources", "targets"), lengths.T, strict=True):
+        assert np.bincount(np.concatenate([np.ravel(batch[side][0]) for batch in epoch]))[2:].tolist() == list(counts)
+    assert np.mean([(batch["targets"][0] != PAD).sum() * batch["weights"][0] for batch in epoch]) == pytest.approx(1)
+
+
+def write_text(folder, name, pairs):
+    folder.mkdir(exist_ok=True)
+    for language, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
+        (folder / f"{name}.{language}").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
+SAVED = {
+    "crlf.en": "A dog.\r\n\r\nGrün too\r\n".encode(),
+    "marked.en": "\ufeffA dog.\n\nGrün too".encode(),
+    "tab.en": "A\tdog. \n \nGru\u0308n\rtoo\n".encode(),
+    "breaks.en": "A\u2028dog.\n\nGrün\x85too\n".encode(),
+    "zipped.en.gz": gzip.compress("A dog.\n\nGrün too\n".encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_how_a_file_was_saved_changes_nothing(name, tmp_path):
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert read_lines(tmp_path / name) == ["A dog.", "", "Grün too"]
+
+
+def test_bad_text_is_named(tmp_path):
+    write_text(tmp_path, "train", [("a", "b")] * 3)
+    (tmp_path / "train.de").write_text("b\nb\n")
+    with pytest.raises(SystemExit, match=r"train\.en has 3 lines, but .*train\.de has 2"):
+        translation("train", "--data", tmp_path, "--out", tmp_path / "run")
+    with pytest.raises(SystemExit, match=r"no .*train\.fr"):
+        translation("train", "--data", tmp_path, "--out", tmp_path / "run", "--target", "fr")
+    (tmp_path / "train.de").write_bytes("b\ngrün\n".encode("latin-1"))
+    with pytest.raises(UserError, match=r"Line 2 of .*train\.de is not UTF-8"):
+        read_lines(tmp_path / "train.de")
+    (tmp_path / "cut.gz").write_bytes(SAVED["zipped.en.gz"][:-5])
+    with pytest.raises(UserError, match="not a whole gzip file"):
+        read_lines(tmp_path / "cut.gz")
+
+
+def test_held_out_pairs_are_never_trained_on(tmp_path):
+    pairs = [(f"in {n}", f"out {n}") for n in range(40)]
+    write_text(tmp_path, "train", pairs * 2)
+    write_text(tmp_path, "dev", pairs[:3])
+    corpus = Corpus(DataConfig(str(tmp_path)))
+    splits = corpus.splits()
+    assert (splits["validation"], len(splits["test"]), corpus.read("test")) == (pairs[:3], 2, splits["test"])
+    assert sorted(splits["train"] + 2 * (splits["validation"] + splits["test"])) == sorted(pairs * 2)
+    write_text(tmp_path, "test_a", pairs[:1])
+    write_text(tmp_path, "test_b", pairs[1:2])
+    with pytest.raises(UserError, match="Name one of test_a, test_b"):
+        Corpus(DataConfig(str(tmp_path))).read("test")
+
+
+class Greetings(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    code_path = tfds.core.Path(__file__)
+    pkg_dir_path = code_path.parent
+
+    def _info(self):
+        return self.dataset_info_from_configs(features=tfds.features.Translation(["de", "en"]), disable_shuffling=True)
+
+    def _split_generators(self, manager):
+        return {name: self._generate_examples(name) for name in ("train", "validation", "test")}
+
+    def _generate_examples(self, name):
+        yield 0, {"en": f"hello\t{name}", "de": "grüß dich"}
+
+
+def test_a_tfds_translation_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    Greetings(data_dir=tmp_path, file_format="array_record").download_and_prepare()
+    splits = Corpus(DataConfig("tfds:greetings", data_dir=str(tmp_path))).splits()
+    assert splits == {name: [(f"hello {name}", "grüß dich")] for name in ("train", "validation", "test")}
+    with pytest.raises(UserError, match="not en and fr"):
+        Corpus(DataConfig("tfds:greetings", target_language="fr", data_dir=str(tmp_path)))
+
+
+def test_only_the_standard_bleu_minds_case():
+    scores = bleu_scores(["ein großer Hund rennt über die Wiese."], ["Ein großer Hund rennt über die Wiese."], "de")
+    assert scores["bleu"] == pytest.approx(100 * (7 / 8 * 6 / 7 * 5 / 6 * 4 / 5) ** 0.25)
+    assert scores["bleu_lowercased_tokenised"] == pytest.approx(100)
+    assert "case:mixed|eff:no|tok:13a" in scores["signature"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """On a language that has other words, in the opposite order."""
+    folder = tmp_path_factory.mktemp("words")
+    sentences = [words for count in (1, 2, 3, 4) for words in product(WORDS, repeat=count)]
+    pairs = [(" ".join(words), " ".join(WORDS[word] for word in words[::-1])) for words in sentences]
+    write_text(folder / "text", "train", [*pairs, ("", "leer"), ("red " * 40, "rot")])
+    settings = {f"model.{name}": value for name, value in SIZES.items()} | {"model.dropout": 0}
+    settings |= {"data.length": 16, "data.buckets": 2, "train.batch_size": 8, "optimizer.warmup_steps": 10}
+    settings |= {"optimizer.average_decay": 0.9}
+    translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 500, *set_flags(settings))
+    return folder / "run"
+
+
+def test_it_learns_a_language(trained, tmp_path, capsys):
+    capsys.readouterr()
+    translation("evaluate", shutil.copytree(trained, tmp_path / "moved"), "--json")
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["bleu"] > 90
+    assert (printed["split"], printed["sentences"]) == ("test", 38)
+    write_text(tmp_path, "test", [("cat red big dog", "Hund groß rot Katze")])
+    with pytest.raises(SystemExit, match="trained on all these pairs"):
+        translation("evaluate", trained, "--data", tmp_path)
+
+
+def test_every_line_gets_one_line(trained, monkeypatch, capsys):
+    lines = ["red cat", "", "big dog red cat " * 50, " ", "猫 🐈 <s>", "green big dog"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(lines).encode())))
+    capsys.readouterr()
+    translation("translate", trained)
+    *written, last = capsys.readouterr().out.split("\n")
+    assert written[:4] == ["Katze rot", "", " ".join(["Katze rot Hund groß"] * 50), ""]
+    assert (len(written), written[-1], last) == (6, "Hund groß grün", "")
+    run = TranslationRun(trained)
+    assert run.translate([]) == []
+    assert run.subwords.decode(run.subwords.encode(lines)[4]) == lines[4]
+
+
+def test_the_cross_attention_follows_the_words(trained, tmp_path):
+    source, target, weights = TranslationRun(trained).cross_attention("red big dog cat")
+    assert (source[0], target[0]) == ("▁red", "▁Katze")
+    np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-5)
+    assert weights[0].mean(0)[:4].argmax(-1).tolist() == [3, 2, 1, 0]
+    translation("attention", trained, "$^{", "--out", tmp_path / "a.png")
+    assert np.asarray(Image.open(tmp_path / "a.png")).std() > 0
+
+
+@pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
+def test_the_papers_models_have_their_sizes_and_lower_for_cuda(name, millions, as_if_on_a_gpu):
+    config = layered(Config(), ROOT / f"experiments/translation/wmt14_{name}.toml", {"train.batch_size": 2})
+    graph, weights = outline(partial(Translator, config.model, config.data.vocabulary, config.data.length))
+    assert math.isclose(sum(x.size for x in jax.tree.leaves(weights)) / 1e6, millions, abs_tol=1)
+    batch = devices.from_hosts(Rows([([2] * 21, [3] * 9)], config.data.length, 1)[np.zeros(2, int)])
+    state = outline_state(weights, config.train, config.optimizer)
+    step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
+    assert "bf16" in step.lower(lowering_platforms=("cuda",)).as_text()
