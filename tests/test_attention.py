@@ -9,9 +9,11 @@ import pytest
 
 from image_transformer.config import ModelConfig
 from image_transformer.layers.attention import attend, blocked_attention, fused_attention
+from image_transformer.layers.cache import read
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
 from image_transformer.layers.relative import folded_in, related_attention, skewed_attention
 from image_transformer.layers.splash import splash_attention
+from image_transformer.layers.sublayers import shifted
 from image_transformer.layers.trace import Scoring
 from image_transformer.model.order import Order
 
@@ -161,3 +163,10 @@ def test_local_attention_does_work_linear_in_the_length(kind):
 
     short, long = operations(320), operations(3200)
     assert long["bytes accessed"] < 11 * short["bytes accessed"]
+
+
+def test_the_token_shifts_gradient_equals_autodiff():
+    x, gradient = jax.random.normal(jax.random.key(0), (2, 2, 6, 3))
+    neighbours = jnp.array([-1, 0, -1, 1, 4, 2])
+    found, expected = (jax.vjp(lambda x, read=read: read(x, neighbours), x)[1](gradient) for read in (shifted, read))
+    np.testing.assert_array_equal(found, expected)

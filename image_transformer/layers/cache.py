@@ -31,21 +31,18 @@ class LayerCache(NamedTuple):
         return self.attention.nearby if self.attention else None
 
 
-def slots(ring: Array, positions: Array) -> Array:
-    """Position -1 gets a slot of its own past the end, where nothing is written and zeros are read."""
-    size = ring.shape[1]
-    return jnp.where(positions < 0, size + jnp.arange(len(positions)), positions % size)
-
-
 def write(ring: Array, items: Array, positions: Array) -> Array:
+    """Position -1 gets a slot of its own past the end, where nothing is written."""
+    size = ring.shape[1]
     if len(positions) == 1:  # a single lane is never unused
-        return jax.lax.dynamic_update_slice_in_dim(ring, items, positions[0] % ring.shape[1], 1)
-    return ring.at[:, slots(ring, positions)].set(items, mode="drop", unique_indices=True)
+        return jax.lax.dynamic_update_slice_in_dim(ring, items, positions[0] % size, 1)
+    slots = jnp.where(positions < 0, size + jnp.arange(len(positions)), positions % size)
+    return ring.at[:, slots].set(items, mode="drop", unique_indices=True)
 
 
 def read(ring: Array, positions: Array) -> Array:
-    """A whole sequence is a ring too. Distinct positions spare its gradient a GPU's atomic additions."""
-    return ring.at[:, slots(ring, positions)].get(mode="fill", fill_value=0, unique_indices=True)
+    """A whole sequence is a ring too. Position -1 reads as zeros."""
+    return jnp.where(positions[:, None] < 0, 0, ring.at[:, positions % ring.shape[1]].get(mode="promise_in_bounds"))
 
 
 def empty_attention_cache(

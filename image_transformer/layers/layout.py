@@ -13,7 +13,7 @@ from image_transformer.layers.patterns import Pattern
 class Layout:
     patterns: tuple[Pattern | None, ...]  # one for each layer; under None, as in an encoder, all sees all
     coordinates: np.ndarray  # [tokens, axes], for rotary and relative positions
-    neighbours: np.ndarray  # [tokens, shifts]: the earlier tokens that the token shift reads, or -1
+    neighbours: np.ndarray  # [tokens, shifts]: the earlier tokens that the token shift reads, each once, or -1
     relations: int = 0  # how many kinds there are, where the tokens are a graph
 
     @property

@@ -175,6 +175,21 @@ class CrossAttention(Attention):
         return self.result(attended).reshape(x.shape)
 
 
+@jax.custom_vjp
+def shifted(x: Array, neighbours: Array) -> Array:
+    """Each token's neighbour. No two tokens have the same one, so the gradient is a gather too, not a slow scatter."""
+    return ring.read(x, neighbours)
+
+
+def shifted_backward(neighbours: Array, gradient: Array) -> tuple[Array, None]:
+    tokens = jnp.arange(len(neighbours))
+    readers = jnp.full_like(tokens, -1).at[neighbours].set(tokens, mode="drop", wrap_negative_indices=False)
+    return ring.read(gradient, readers), None
+
+
+shifted.defvjp(lambda x, neighbours: (shifted(x, neighbours), neighbours), shifted_backward)
+
+
 class FeedForward(nnx.Module):
     def __init__(self, config: TransformerConfig, shifts: int, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -192,6 +207,6 @@ class FeedForward(nnx.Module):
                 recent = cache = ring.write(cache, x, places.positions)
             # The factor lets these multiples learn faster than the other parameters that Adam trains.
             for neighbour, multiple in zip(places.neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += ring.read(recent, neighbour) * multiple
+                x += shifted(recent, neighbour) * multiple
         hidden = jax.nn.relu(self.up(x))
         return self.down(hidden if self.config.style == "paper" else jnp.square(hidden)), cache
