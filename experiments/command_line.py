@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from image_transformer.cli import Parser, carry_out
+from image_transformer.commands.options import Parser, add_training_options, with_flags
+from image_transformer.commands.process import carry_out
 from image_transformer.config_file import AnyConfig, Settings, layered, parse_override
 
 Command = Callable[[argparse.Namespace], None]
@@ -27,15 +28,10 @@ class CommandLine:
 
     def training(self, function: Command, data: str) -> AddOption:
         parser = self.command(function)
-        add, length = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-        add("experiment", nargs="?", metavar="EXPERIMENT.toml")
-        add("--data", help=data)
-        add("--out", required=True, metavar="FOLDER")
-        length("--steps", type=int, metavar="N")
-        length("--minutes", type=float, metavar="M", help="take as many steps as fit, compilation apart")
-        add("--seed", type=int, metavar="N")
-        add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.layers=6")
-        return add
+        add_training_options(parser, data, "model.layers=6")
+        parser.add_argument("--out", required=True, metavar="FOLDER")
+        parser.add_argument("--seed", type=int, metavar="N")
+        return parser.add_argument
 
     def on_a_run(self, function: Command) -> AddOption:
         add = self.command(function).add_argument
@@ -57,7 +53,5 @@ class CommandLine:
 
 
 def config_from(args: argparse.Namespace, defaults: AnyConfig, own_flags: Settings) -> AnyConfig:
-    flags = {"data.source": args.data, "train.steps": args.steps, "train.minutes": args.minutes}
-    flags |= {"train.seed": args.seed, **own_flags}
-    given = {key: value for key, value in flags.items() if value is not None}
-    return layered(defaults, args.experiment, dict(map(parse_override, args.set)) | given)
+    settings = with_flags(dict(map(parse_override, args.set)), args, {"train.seed": args.seed, **own_flags})
+    return layered(defaults, args.experiment, settings)

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.layers import attention
-from image_transformer.run import outline
+from image_transformer.layers.kernels import blocked
+from image_transformer.trained.run import outline_for
 from image_transformer.training import step
+from image_transformer.training.state import outline_state
 
 COLLECTIVE = re.compile(r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")  # such as f32[256,768]
@@ -38,14 +39,14 @@ path, count, each = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]) if sys.argv[
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", count)
 # No rounds or tiles, as on an accelerator: XLA counts a loop's body only once.
-attention.SCORE_BYTES = sys.maxsize
+blocked.SCORE_BYTES = sys.maxsize
 settings = {"train.batch_size": count * each, "train.cpu_round_values": sys.maxsize}
 
 for sharded in (False, True):
     config = it.read_config(path, settings | {"train.shard_state": sharded})
-    graph, weights = outline(config, (32, 32, 3), ())
+    graph, weights = outline_for(config, (32, 32, 3), ())
     images = jax.ShapeDtypeStruct((count * each, 32, 32, 3), jnp.uint8, sharding=devices.sharding(devices.SPLIT))
-    state = step.outline_state(weights, config.train, config.optimizer)
+    state = outline_state(weights, config.train, config.optimizer)
     function = step.make_step(graph, weights, config.train, config.optimizer)
     compiled = function.lower(state, {"images": images}, 0, 1).compile()
     sent, operations = bytes_sent(compiled.as_text(), count), compiled.cost_analysis()["flops"]

@@ -8,16 +8,11 @@ import sys
 import numpy as np
 
 import image_transformer as it
-from image_transformer.data.loading import open_dataset
-from image_transformer.model.small_image import shrink
 
 run = it.load(sys.argv[1])
-test = open_dataset(run.config.data).split("test")
-images = test[:]["images"]
-if run.classes:
-    name, own = "labels", test.numbered(run.classes, "the test split").labels
-else:
-    name, own = "sources", shrink(images, run.config.model.upscale_factor)
+arrays = it.examples(run, sys.maxsize)
+images = arrays.pop("images")
+((name, own),) = arrays.items()
 
 shuffled = np.random.default_rng(0).permutation(own)
 true, wrong = (run.bits(images, **{name: given}).mean((1, 2, 3), dtype=float) for given in (own, shuffled))

@@ -6,7 +6,7 @@ python -m experiments.ingredients --data tfds:cifar10 [--minutes M] [--seeds N..
 import argparse
 
 import image_transformer as it
-from image_transformer.sweeps import sweep_table
+from image_transformer.workflows.sweeps import sweep_table
 
 CHANGES = {
     "as_it_is": {},

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import image_transformer as it
 from image_transformer.data.dataset import SPLITS
-from image_transformer.evaluation import pick_images
+from image_transformer.measuring.choosing import pick_images
 
 
 def probe(name: str, features: list[np.ndarray], labels: list[np.ndarray], penalties: tuple[float, ...]) -> None:
@@ -34,7 +34,9 @@ parser.add_argument("--images", type=int, nargs=3, default=[50000, 2000, 10000],
 args = parser.parse_args()
 
 run = it.load(args.run)
-parts = [pick_images(run, args.data, name)[2].spread(count) for name, count in zip(SPLITS, args.images, strict=True)]
+parts = [
+    pick_images(run, args.data, name).images.spread(count) for name, count in zip(SPLITS, args.images, strict=True)
+]
 parts = [part.numbered(parts[0].classes, "the data")[:] for part in parts]
 images, labels = ([part[key] for part in parts] for key in ("images", "labels"))
 print(", ".join(f"{len(part):,} {name}" for name, part in zip(SPLITS, images, strict=True)), "images")

@@ -6,8 +6,8 @@ python -m experiments.relative_memory
 import jax
 import jax.numpy as jnp
 
+from image_transformer.layers.kernels.relative import rows_for, skewed_attention
 from image_transformer.layers.patterns import Window
-from image_transformer.layers.relative import rows_for, skewed_attention
 
 HEADS, DEPTH = 8, 64
 

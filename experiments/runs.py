@@ -1,7 +1,6 @@
 """What the runs of the music, translation and molecule experiments have in common."""
 
 import hashlib
-import io
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -15,14 +14,13 @@ from image_transformer import devices
 from image_transformer.config_file import layered
 from image_transformer.errors import require
 from image_transformer.messages import say
-from image_transformer.run import folder_of
 from image_transformer.training.batches import Examples
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import build, count_parameters, outline, scored_item
+from image_transformer.training.state import scored_item
 from image_transformer.training.trainer import Trainer
+from image_transformer.training.weights import build, count_parameters, on_devices, outline
 
 Config = TypeVar("Config")
-TRAINED_ON = "training_digests.npy"  # in a run folder
 
 
 def digests(items: Iterable[bytes]) -> np.ndarray:
@@ -47,8 +45,7 @@ def fit(
 ) -> None:
     """Train, or resume. `facts` has one key, the experiment's name."""
     devices.use_cores()
-    np.save(stored := io.BytesIO(), trained_on)
-    with folder.claim(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})}):
+    with folder.claim(config, facts, trained_on, files):
         model = build(make_model, config.train.seed)
         say(f"{count_parameters(model):,} parameters on {devices.describe()}.")
         Trainer(model, *examples, config.train, config.optimizer, metric).fit(folder)
@@ -59,7 +56,7 @@ class StoredRun(Generic[Config]):
 
     def __init__(self, path: str | Path, experiment: str, defaults: Config) -> None:
         devices.use_cores()
-        self.folder = folder = folder_of(path)
+        self.folder = folder = RunFolder.existing(path)
         require(experiment in folder.record, f"{path} is not a run of the {experiment} experiment.")
         config: Any = layered(defaults, folder.config_file)
         self.config: Config = config
@@ -72,12 +69,11 @@ class StoredRun(Generic[Config]):
 
     def compiled(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         """`function(model, batch, *settings)`, which the devices share, with the model filled in."""
-        on_devices = devices.per_device(lambda weights, *rest: function(nnx.merge(self.graph, weights), *rest))
-        return partial(on_devices, self.weights)
+        return partial(on_devices(self.graph, function), self.weights)
 
     def unseen(self, own: np.ndarray, noun: str) -> np.ndarray:
         """The places of the digests that the run was not trained on."""
-        seen = np.isin(own, np.load(io.BytesIO((self.folder.path / TRAINED_ON).read_bytes())))
+        seen = np.isin(own, self.folder.training_hashes())
         require(not seen.all(), f"The run was trained on all these {noun}. To score them anyway, use --split train.")
         if seen.any():
             say(f"The run was trained on {seen.sum():,} of these {noun}, so they are left out.")

@@ -7,9 +7,9 @@ import shutil
 import sys
 
 import image_transformer as it
-from image_transformer.evaluation import TRAINED_ON
-from image_transformer.run import PRETRAINED
-from image_transformer.training.step import scored_item
+from image_transformer.trained.run import PRETRAINED
+from image_transformer.training.folder import TRAINED_ON
+from image_transformer.training.state import scored_item
 
 run = it.load(sys.argv[1])
 checkpoint = f"checkpoints/{run.step}"

@@ -12,14 +12,14 @@ from image_transformer.config_file import read_config
 from image_transformer.errors import UserError
 
 if TYPE_CHECKING:
-    from image_transformer.comparison import compare
     from image_transformer.data.loading import read_images
-    from image_transformer.evaluation import evaluate
-    from image_transformer.experiment import train
     from image_transformer.hosts import join_hosts
-    from image_transformer.real_images import examples, nearest_training_images
-    from image_transformer.run import Run, load
-    from image_transformer.sweeps import sweep
+    from image_transformer.measuring.comparison import compare
+    from image_transformer.measuring.evaluation import evaluate
+    from image_transformer.measuring.real_images import examples, nearest_training_images
+    from image_transformer.trained.run import Run, load
+    from image_transformer.workflows.experiment import train
+    from image_transformer.workflows.sweeps import sweep
 
 __all__ = [
     "Config",
@@ -38,9 +38,18 @@ __all__ = [
 ]
 
 # These import JAX and more, which takes seconds that `--help` and a misspelt setting should not wait for.
-HOMES = {"Run": "run", "load": "run", "evaluate": "evaluation", "train": "experiment", "read_images": "data.loading"}
-HOMES |= {"sweep": "sweeps", "compare": "comparison", "join_hosts": "hosts"}
-HOMES |= {"examples": "real_images", "nearest_training_images": "real_images"}
+HOMES = {
+    "Run": "trained.run",
+    "compare": "measuring.comparison",
+    "evaluate": "measuring.evaluation",
+    "examples": "measuring.real_images",
+    "join_hosts": "hosts",
+    "load": "trained.run",
+    "nearest_training_images": "measuring.real_images",
+    "read_images": "data.loading",
+    "sweep": "workflows.sweeps",
+    "train": "workflows.experiment",
+}
 
 
 def __getattr__(name: str) -> Any:

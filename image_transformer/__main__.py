@@ -1,4 +1,4 @@
-from image_transformer.cli import main
+from image_transformer.commands.main import main
 
 if __name__ == "__main__":
     main()

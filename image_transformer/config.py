@@ -6,6 +6,7 @@ from typing import Literal
 from image_transformer.errors import require
 
 ImageShape = tuple[int, int, int]  # height, width, channels
+UPSCALING_TEMPERATURE = 0.7  # the best of those in docs/results.md
 
 
 def require_at_least(minimum: int, section: str, config: object, *names: str) -> None:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from image_transformer.errors import UserError
@@ -102,23 +101,3 @@ def per_device(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return on_each(weights, batch, *settings)
 
     return jax.jit(on_all)
-
-
-def in_batches(
-    function: Callable[[Any], jax.Array], read: Callable[[np.ndarray], Any], count: int, largest: int
-) -> Iterator[np.ndarray]:
-    """Read the examples 0 to count - 1 in equal batches, and yield the results of `function` on every host.
-
-    The last batch is padded with repeats, whose results are dropped. A small count is rounded up to a power
-    of two, so few shapes are ever compiled.
-    """
-    size = divisible(min(largest, 1 << (count - 1).bit_length()))
-    waiting = None
-    for start in range(0, count, size):
-        # The next batch starts before this one is read, so the device never idles.
-        started = function(from_hosts(read(own_share(np.minimum(np.arange(start, start + size), count - 1)))))
-        if waiting is not None:
-            yield process_allgather(waiting, tiled=True)
-        waiting = started
-    if waiting is not None:
-        yield process_allgather(waiting, tiled=True)[: count - start]

@@ -20,7 +20,7 @@ CELL = 128  # small images are enlarged to about this many pixels,
 SHEET = 2048  # as long as the sheet's longer side stays under this
 
 
-class Comparison(NamedTuple):
+class Beside(NamedTuple):
     """Columns to show before and after the samples, by heading. Each has one image for every row."""
 
     before: dict[str, np.ndarray]
@@ -39,7 +39,7 @@ def file_bits_per_dim(images: np.ndarray, kind: str) -> float:
     return 8 * files.tell() / images.size
 
 
-def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Comparison | None = None) -> Image.Image:
+def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside | None = None) -> Image.Image:
     """A grid, enlarged by a whole factor without smoothing. With labels, each has an equal row of images."""
     count, height, width = images.shape[:3]
     columns = count // len(labels) if labels else min(count, max(8, math.isqrt(count - 1) + 1))
@@ -74,7 +74,7 @@ def save_images(
     images: Iterable[np.ndarray],
     shape: tuple[int, ...],  # of them all
     labels: Sequence[str] = (),
-    beside: Comparison | None = None,  # shown on a sheet only
+    beside: Beside | None = None,  # shown on a sheet only
 ) -> None:
     """Write images as they come, in the form that the path's ending asks for."""
     suffix = path.suffix.lower()

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from image_transformer.config import ModelConfig
-from image_transformer.layers.attention import attend, blocked_attention, fused_attention
 from image_transformer.layers.cache import read
+from image_transformer.layers.feed_forward import shifted
+from image_transformer.layers.kernels.blocked import blocked_attention
+from image_transformer.layers.kernels.cudnn import fused_attention
+from image_transformer.layers.kernels.dense import attend
+from image_transformer.layers.kernels.relative import folded_in, related_attention, skewed_attention
+from image_transformer.layers.kernels.splash import splash_attention
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
-from image_transformer.layers.relative import folded_in, related_attention, skewed_attention
-from image_transformer.layers.splash import splash_attention
-from image_transformer.layers.sublayers import shifted
 from image_transformer.layers.trace import Scoring
 from image_transformer.model.order import Order
 
@@ -72,7 +74,7 @@ def test_fast_attention_equals_dense(kernel, pattern, length):
 
 @pytest.mark.parametrize("name", ["window", "1D ragged", "2D ragged", "full"])
 def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
-    monkeypatch.setattr("image_transformer.layers.attention.SCORE_BYTES", 0)
+    monkeypatch.setattr("image_transformer.layers.kernels.blocked.SCORE_BYTES", 0)
     assert_equals_dense(blocked_attention, *CASES[name], jnp.float32, 2e-5)
 
 

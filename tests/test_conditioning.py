@@ -14,10 +14,10 @@ import image_transformer as it
 from image_transformer.config_file import replace
 from image_transformer.data.dataset import Split
 from image_transformer.data.fitting import area_resize
-from image_transformer.evaluation import labelled_for
+from image_transformer.measuring.choosing import labelled_for
+from image_transformer.measuring.upscaling import bicubic, quality
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import GAP, HEADING, contact_sheet
-from image_transformer.upscaling import bicubic, quality
 
 
 @pytest.fixture(scope="module")

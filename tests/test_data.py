@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tiny import SHAPE, noise, write_pictures, write_splits
+from tiny import SHAPE, noise, scores, write_pictures, write_splits
 
 import image_transformer as it
 from image_transformer import UserError
@@ -105,6 +105,36 @@ def test_only_images_that_a_run_or_its_parent_never_saw_are_scored(run, config, 
     for scorer in (run, child):
         score = it.evaluate(scorer, tmp_path / "mixed.npy")
         assert (score.split, score.images) == ("all not trained on", 30)
+
+
+def test_held_out_splits_lose_the_images_that_the_weights_were_trained_on(run, config, data, tmp_path):
+    seen, new, other = np.load(data / "train.npz")["image"], noise(4, seed=7), write_splits(tmp_path / "other", train=1)
+    np.savez(other / "train.npz", image=noise(5, seed=8))
+    np.savez(other / "validation.npz", image=np.concatenate([seen[:3], new]))
+    np.savez(other / "test.npz", image=seen[3:5])
+    child = it.train(with_settings(config, {"data.source": other}), tmp_path / "child", run.folder.path)
+    assert scores(child.folder.path, "validation")[child.step] == pytest.approx(child.bits(new).mean())
+    score = it.evaluate(run, other, "validation")
+    assert (score.split, score.bits_per_dim) == ("validation not trained on", pytest.approx(run.bits(new).mean()))
+    assert it.evaluate(child).split == "test, all trained on"
+
+
+def test_copies_and_patches_do_not_shrink_the_standard_error(run, tmp_path):
+    np.save(tmp_path / "once.npy", noise(5, seed=9))
+    np.save(tmp_path / "often.npy", noise(5, seed=9).repeat(4, 0))
+    once, often = (it.evaluate(run, tmp_path / name).standard_error for name in ("once.npy", "often.npy"))
+    assert often == pytest.approx(once, rel=1e-4)
+
+
+def test_an_array_may_move_while_in_use_but_not_change(tmp_path):
+    np.save(tmp_path / "a.npy", noise(5))
+    os.utime(tmp_path / "a.npy", (0, 0))  # or a coarse clock might give the second file the same time
+    split = open_dataset(DataConfig(str(tmp_path / "a.npy"))).split("all")
+    moved = (tmp_path / "a.npy").rename(tmp_path / "b.npy")
+    np.testing.assert_array_equal(split[:]["images"], noise(5))
+    np.save(moved, noise(5, seed=1))
+    with pytest.raises(UserError, match=r"a\.npy was changed while in use"):
+        split[:]
 
 
 def test_a_carved_split_is_the_same_at_any_size(tmp_path):

@@ -22,7 +22,9 @@ from image_transformer.data.dataset import Split
 from image_transformer.training.batches import Batches
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import initial_state, make_step, split
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import split
 
 KINDS = ("none", "class", "small_image")
 
@@ -63,8 +65,8 @@ def test_devices_hosts_and_ways_to_save_memory_change_no_result(run, tmp_path, s
     processes = [train("one", 1, "plain"), train("eight", 8), *(train("hosts", 2, address, "2", i) for i in "01")]
     printed = [process.communicate(timeout=400) for process in processes]
     assert [process.returncode for process in processes] == [0] * 4, printed
-    assert "Model:" in printed[2][0]
-    assert "Model:" not in printed[3][0]
+    assert printed[2][0].startswith("Model:")
+    assert not printed[3][0]
     for kind in KINDS:
         for name in ("eight", "hosts"):
             for split_name in ("train", "validation"):
@@ -115,11 +117,11 @@ def test_hosts_that_disagree_are_refused(run, tmp_path, start):
 
 def test_each_host_reads_only_its_share(monkeypatch):
     batches = Batches(Split.of(noise(10)), 4, seed=0)
-    whole = np.asarray(batches.read(0)["images"])
+    whole = np.asarray(batches.read(0, 0)["images"])
     monkeypatch.setattr(devices, "from_hosts", lambda share: share)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "process_index", lambda: 1)
-    np.testing.assert_array_equal(batches.read(0)["images"], whole[2:])
+    np.testing.assert_array_equal(batches.read(0, 0)["images"], whole[2:])
 
 
 def compiled_step(settings):

@@ -9,13 +9,14 @@ from tiny import ROOT, TINY, noise
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.layers.attention import whole_attention
+from image_transformer.layers.kernels.choice import whole_attention
 from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
-from image_transformer.run import outline
+from image_transformer.trained.run import outline_for
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import make_step, outline_state
+from image_transformer.training.state import outline_state
+from image_transformer.training.step import make_step
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
 
@@ -35,7 +36,7 @@ def test_it_trains_and_samples_at_a_tiny_size(path, data, tmp_path):
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
     config = it.read_config(path, {"train.batch_size": 2})
-    graph, weights = outline(config, (32, 32, 3), "0123456789")
+    graph, weights = outline_for(config, (32, 32, 3), "0123456789")
     state = outline_state(weights, config.train, config.optimizer)
     batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
@@ -57,7 +58,7 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
     monkeypatch.setattr(devices, "platform", lambda: "tpu")
     settings = {"train.batch_size": 2, "train.shard_state": True, "model.layers": 2, "model.full_attention_every": 2}
     config = it.read_config(ROOT / f"experiments/{name}.toml", settings)
-    graph, weights = outline(config, (32, 32, 3), ())
+    graph, weights = outline_for(config, (32, 32, 3), ())
     state = outline_state(weights, config.train, config.optimizer)
     step, batch = make_step(graph, weights, config.train, config.optimizer), {"images": noise(2, (32, 32, 3))}
     program = jax.export.export(step, platforms=["tpu"])(state, batch, 0, 1).mlir_module()
@@ -68,7 +69,7 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
     ("name", "millions"), [("cifar10_paper", 38.3), ("cifar10_fast", 7.1), ("cifar10_small_classes", 3.5)]
 )
 def test_the_headline_models_have_their_sizes(name, millions):
-    _, weights = outline(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
+    _, weights = outline_for(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
 
 

@@ -17,7 +17,9 @@ from image_transformer.model.image_model import ImageModel
 from image_transformer.model.order import Order
 from image_transformer.model.small_image import shrink
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import initial_state, make_step, split
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import split
 
 MODELS = [(family, conditioning) for family in FAMILIES for conditioning in ("none", "class", "small_image")]
 MIXED = [(mix, "none") for mix in MIXES]

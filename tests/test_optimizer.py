@@ -7,7 +7,7 @@ from tiny import ROOT, random_run
 import image_transformer as it
 from image_transformer.config import OptimizerConfig
 from image_transformer.training.optimizer import is_hidden_matrix, make_optimizer, muon, schedule
-from image_transformer.training.step import split
+from image_transformer.training.weights import split
 
 
 @pytest.mark.parametrize("name", ["cifar10_paper", "peer_cpu"])

@@ -6,8 +6,8 @@ from flax import nnx
 from tiny import FAMILIES, call, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
+from image_transformer.measuring.proof import Codec, prove
 from image_transformer.model.image_model import ImageModel
-from image_transformer.proof import Codec, prove
 from image_transformer.training.folder import RunFolder
 
 
@@ -15,7 +15,7 @@ from image_transformer.training.folder import RunFolder
     ("family", "conditioning"), list(zip(FAMILIES, ["none", "class", "small_image"] * 2, strict=True))
 )
 def test_every_family_compresses_to_its_claim(family, conditioning, monkeypatch):
-    monkeypatch.setattr("image_transformer.batch_sizes.for_drawing", lambda _: 8)  # so the last batch is padded
+    monkeypatch.setattr("image_transformer.trained.batch_sizes.for_drawing", lambda _: 8)  # so the last batch is padded
     run = random_run(family, conditioning)
     images = run.sample(7, **conditions(run, 7))
     proof = prove(run, images, np.arange(7) % 3 if run.classes else None)

@@ -14,15 +14,15 @@ from flax import nnx
 from scipy.special import expit, log_softmax, logsumexp
 
 from image_transformer.config import ModelConfig
-from image_transformer.layers.attention import blocked_attention
+from image_transformer.layers.kernels.blocked import blocked_attention
+from image_transformer.layers.kernels.relative import skewed_attention
+from image_transformer.layers.linear import in_float32
 from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.relative import skewed_attention
-from image_transformer.model.distributions import in_float32
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.mixtures import dmol_channel
 from image_transformer.model.order import Order
-from image_transformer.training.step import split
+from image_transformer.training.weights import split
 
 FILES = {
     "test_positions": ["positions"],

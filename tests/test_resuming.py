@@ -132,7 +132,10 @@ def test_nothing_is_overwritten(run, config, tmp_path):
         it.train(replace(config, {"data.source": str(other)}), run.folder.path)
     with pytest.raises(it.UserError, match="holds files but no run"):
         it.train(config, other)
-    with RunFolder(tmp_path / "busy").claim(config, {}), pytest.raises(it.UserError, match="Another process"):
+    with (
+        RunFolder(tmp_path / "busy").claim(config, {}, np.empty(0)),
+        pytest.raises(it.UserError, match="Another process"),
+    ):
         it.train(config, tmp_path / "busy")
     with pytest.raises(SystemExit, match="is part of the run"):
         call("sample", run.folder.path, "--out", run.folder.path / "training_hashes.npy")
@@ -195,7 +198,7 @@ class Logarithm(nnx.Module):
 
 def fit(model, config, path):
     examples, folder = Split.of(noise(4)), RunFolder(path)
-    with folder.claim(config, {}):
+    with folder.claim(config, {}, np.empty(0)):
         Trainer(model, examples, examples, config.train, config.optimizer, "nats").fit(folder)
 
 

@@ -11,9 +11,9 @@ from tiny import ROOT, TINY, launch, noise, random_run, set_flags
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.benchmark import forward_operations
 from image_transformer.layers.sampling import Sampling
-from image_transformer.run import outline
+from image_transformer.measuring.benchmark import forward_operations
+from image_transformer.trained.run import outline_for
 
 
 def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
@@ -54,7 +54,7 @@ def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
 
 
 def test_the_operations_of_the_papers_model():
-    model = nnx.merge(*outline(it.read_config(ROOT / "experiments/cifar10_paper.toml"), (32, 32, 3), ()))
+    model = nnx.merge(*outline_for(it.read_config(ROOT / "experiments/cifar10_paper.toml"), (32, 32, 3), ()))
     weights, pairs = 12 * (4 * 512**2 + 2 * 512 * 2048) + 512 * 256, 12 * 256 * 257 / 2 + 11 * 256**2
     assert forward_operations(model) == pytest.approx(2 * 3072 * weights + 12 * 4 * 512 * pairs)
 

@@ -8,7 +8,7 @@ import pytest
 from tiny import ROOT, call, scores
 
 import image_transformer as it
-from image_transformer.run import PRETRAINED
+from image_transformer.trained.run import PRETRAINED
 from image_transformer.training.folder import FORMAT_VERSION
 
 

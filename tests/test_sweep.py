@@ -25,9 +25,13 @@ def test_a_sweep_ranks_its_runs_and_skips_finished_ones(run, tmp_path, capsys):
     assert (best[-1], worst[0]) == ("optimizer.learning_rate=0.015", "diverged")
 
     written = {path: path.stat().st_mtime_ns for folder in folders for path in folder.glob("*.[jp]*")}
+    for picture in folders[1].glob("*.png"):  # as if it had been stopped just after its last checkpoint
+        picture.unlink()
+        del written[picture]
     call(*sweep, "--seeds", 0, 1)
     assert capsys.readouterr().out == table
     assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert (folders[1] / "samples.png").is_file()
 
 
 def test_a_mistake_anywhere_in_the_grid_stops_it_before_any_training(tmp_path):

@@ -13,7 +13,9 @@ from image_transformer.config_file import replace as with_settings
 from image_transformer.data.dataset import Split
 from image_transformer.training.batches import Batches, Epochs
 from image_transformer.training.buckets import padded_lengths, turn
-from image_transformer.training.step import initial_state, make_step, split
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import split
 
 
 def test_every_epoch_holds_each_example_once():

@@ -26,7 +26,9 @@ from experiments.translation.subwords import END, PAD, padded
 from image_transformer import UserError, devices
 from image_transformer.config_file import layered
 from image_transformer.training.batches import Batches
-from image_transformer.training.step import make_step, outline, outline_state
+from image_transformer.training.state import outline_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import outline
 
 SIZES = {"layers": 1, "encoder_layers": 1, "width": 32, "heads": 2, "head_size": 8, "feed_forward": 32}
 KINDS = {

@@ -11,14 +11,14 @@ import numpy as np
 from flax import nnx
 
 import image_transformer as it
-from image_transformer.cli import main
+from image_transformer.commands.main import main
 from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
 from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import read_metrics
-from image_transformer.training.step import outline, split
+from image_transformer.training.weights import outline, split
 
 ROOT = Path(__file__).parent.parent
 SHAPE = (4, 6, 3)

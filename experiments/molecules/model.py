@@ -9,7 +9,7 @@ from jax import Array
 from experiments.molecules.config import ModelConfig
 from experiments.molecules.graphs import AMOUNTS, BONDED, TRAITS, UNCONNECTED
 from image_transformer.layers.layout import Layout
-from image_transformer.layers.sublayers import linear
+from image_transformer.layers.linear import linear
 from image_transformer.layers.transformer import Transformer
 
 TYPICAL_ATOMS = 16

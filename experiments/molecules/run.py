@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from experiments.molecules.batches import Molecules
+from experiments.molecules.batches import Molecules, padded
 from experiments.molecules.config import Config
 from experiments.molecules.graphs import Graph, parse
 from experiments.molecules.model import MoleculeModel
 from experiments.molecules.table import Table, read_table
 from experiments.runs import StoredRun, fingerprint, fit
-from image_transformer import devices
+from image_transformer.batching import by_length
 from image_transformer.errors import require
 from image_transformer.messages import say
 from image_transformer.training.buckets import padded_lengths
@@ -77,15 +77,9 @@ class MoleculeRun(StoredRun[Config]):
         return self.predict_graphs(list(map(parse, smiles)))
 
     def predict_graphs(self, graphs: list[Graph]) -> np.ndarray:
-        """Molecules go together with others that pad to the same power of two."""
-        sizes = np.array([max(1 << (len(graph.traits) - 1).bit_length(), 32) for graph in graphs])
-        predictions = np.empty(len(graphs))
-        for size in np.unique(sizes):
-            own = np.flatnonzero(sizes == size)
-            examples = Molecules([graphs[n] for n in own], np.zeros(len(own)), sizes[own])
-            predictions[own] = np.concatenate(
-                list(devices.in_batches(self.model, examples.__getitem__, len(own), BATCH))
-            )
+        predictions, atoms = np.empty(len(graphs)), [len(graph.traits) for graph in graphs]
+        for number, prediction in by_length(self.model, padded, graphs, atoms, 32, BATCH):
+            predictions[number] = prediction
         return predictions * self.facts["deviation"] + self.facts["mean"]
 
     def evaluate(self, split: str = "test", data: str | None = None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from experiments.command_line import CommandLine, config_from
 from experiments.music.config import Config
 from image_transformer.errors import require
-from image_transformer.files import replacing
 from image_transformer.messages import say
 
 
@@ -45,6 +44,7 @@ def generate(args: argparse.Namespace) -> None:
     from experiments.music.midi import write_midi
     from experiments.music.plots import plot_piano_roll
     from experiments.music.run import MusicRun
+    from image_transformer.plots.canvas import save_figure
 
     run = MusicRun(args.run)
     source = Path(run.config.data.source)
@@ -57,8 +57,7 @@ def generate(args: argparse.Namespace) -> None:
     write_midi(args.out, notes)
     figure = Figure(figsize=(12, 4), dpi=120, layout="constrained")
     plot_piano_roll(notes, 0 if opening is None else run.encoding.onsets(opening)[0][-1], figure.subplots())
-    with replacing(roll) as partial:
-        figure.savefig(partial)
+    save_figure(figure, roll)
     say(
         f"Wrote {len(notes):,} notes from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out} and {roll}."
     )

@@ -14,9 +14,9 @@ from experiments.music.config import ModelConfig
 from image_transformer.layers.decoding import SequenceDecoder
 from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
+from image_transformer.layers.linear import linear
 from image_transformer.layers.patterns import Window
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.sublayers import linear
 from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Transformer
 

@@ -15,7 +15,7 @@ from experiments.music.corpus import ENCODINGS, Pieces, piece_digests, read_corp
 from experiments.music.examples import Crops, Windows
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.runs import StoredRun, fingerprint, fit
-from image_transformer import devices
+from image_transformer.batching import in_batches, joined
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
@@ -79,7 +79,7 @@ class MusicRun(StoredRun[Config]):
 
     def nats(self, tokens: np.ndarray) -> np.ndarray:
         """The cost of each token of [sequences, length], at any length, in one pass."""
-        return np.concatenate(list(devices.in_batches(self._nats, tokens.__getitem__, len(tokens), BATCH)))
+        return joined(in_batches(self._nats, tokens.__getitem__, len(tokens), BATCH), len(tokens), tokens.shape[1:])
 
     def nll(self, pieces: Pieces) -> float:
         """In nats per token over whole pieces, read in windows of the training length."""

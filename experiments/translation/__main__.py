@@ -8,8 +8,9 @@ from pathlib import Path
 
 from experiments.command_line import CommandLine, config_from
 from experiments.translation.config import Config, Search
+from image_transformer.commands.options import figure_path
 from image_transformer.errors import require
-from image_transformer.files import replacing, write_whole
+from image_transformer.files import write_whole
 from image_transformer.messages import say
 
 SCORES = """{bleu:.2f} BLEU on {sentences:,} sentences ({split}), at step {step:,}: {signature}
@@ -54,14 +55,11 @@ def translate(args: argparse.Namespace) -> None:
 
 def attention(args: argparse.Namespace) -> None:
     """Translate a sentence, and draw the cross-attention."""
-    require(args.out.suffix in (".png", ".pdf", ".svg"), f"--out ends in .png, .pdf or .svg, not {args.out}.")
     from experiments.translation.plots import plot_cross_attention
     from experiments.translation.run import TranslationRun
+    from image_transformer.plots.canvas import save_figure
 
-    figure = plot_cross_attention(*TranslationRun(args.run).cross_attention(args.sentence))
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(args.out) as partial:
-        figure.savefig(partial)
+    save_figure(plot_cross_attention(*TranslationRun(args.run).cross_attention(args.sentence)), args.out)
     say(f"Wrote {args.out}.")
 
 
@@ -81,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     add = line.on_a_run(attention)
     add("sentence", metavar="SENTENCE")
-    add("--out", type=Path, required=True, metavar="FILE.png")
+    add("--out", type=figure_path, required=True, metavar="FILE.png")
     line.run(arguments)
 
 

@@ -10,12 +10,13 @@ from jax import Array
 
 from experiments.translation.config import ModelConfig
 from experiments.translation.subwords import END, PAD
+from image_transformer.layers.attention import Memory
 from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.dropout import split
 from image_transformer.layers.layout import Layout, rows
+from image_transformer.layers.linear import as_matrix
 from image_transformer.layers.patterns import Pattern, Window
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.sublayers import Memory, as_matrix
 from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Transformer
 

@@ -19,6 +19,7 @@ from experiments.translation.model import Translator
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import PAD, Subwords, padded
 from image_transformer import devices
+from image_transformer.batching import by_length
 from image_transformer.errors import require
 from image_transformer.messages import progress, say
 from image_transformer.training.folder import RunFolder
@@ -88,26 +89,23 @@ class TranslationRun(StoredRun[Config]):
         return [tidy(" ".join(next(texts) for _ in own)) for own in stretches]
 
     def search(self, sources: list[list[int]], search: Search = USUAL) -> list[list[int]]:
-        """Sources of like length go together, padded to a power of two."""
+        """A translation has at most twice its source's subwords, and ten more."""
         search.check()
         longest, found = self.config.data.length, dict[int, list[int]]()
 
         def translations(model: Translator, sources: jax.Array) -> jax.Array:
+            sources = sources[:, :longest]  # learned positions end there
             limits = jnp.minimum(2 * (sources != PAD).sum(1) + 10, longest)
             return beam_search(model, sources, limits, min(2 * sources.shape[1] + 10, longest), search)
 
         compiled = self.searches.setdefault(search, self.compiled(translations))
         beams = CPU_BEAMS if devices.platform() == "cpu" else OTHER_BEAMS
         size = max(beams // search.beams, 1) * jax.device_count()
-        lengths = np.array([min(max(1 << (len(source) - 1).bit_length(), 16), longest) for source in sources])
         with progress("Translating", len(sources), "sentence") as bar:
-            for length in np.unique(lengths):
-                own = sorted(np.flatnonzero(lengths == length), key=lambda n: len(sources[n]))
-                tokens, numbers = padded([sources[n] for n in own], length), iter(own)
-                for batch in devices.in_batches(compiled, tokens.__getitem__, len(own), size):
-                    found |= {next(numbers): row[row != PAD].tolist() for row in batch}
-                    bar.update(len(batch))
-        return [found[n] for n in range(len(sources))]
+            for number, tokens in by_length(compiled, padded, sources, list(map(len, sources)), 16, size):
+                found[number] = tokens[tokens != PAD].tolist()
+                bar.update()
+        return [found[number] for number in range(len(sources))]
 
     def evaluate(self, split: str = "test", data: str | None = None, search: Search = USUAL) -> dict[str, Any]:
         pairs = Corpus(replace(self.config.data, source=data or self.config.data.source)).read(split)

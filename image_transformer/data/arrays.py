@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,9 +31,11 @@ def read_arrays(path: Path) -> dict[str, Source]:
     stamp, _ = stamp_of([path])
     try:
         if path.suffix.lower() == ".npy":
-            return {"all": read_array(str(path), stamp, np.lib.format.open_memmap(path, "r"))}
-        with zipfile.ZipFile(path) as archive:
-            return read_archive(path, stamp, archive)
+            sources = {"all": read_array(str(path), stamp, np.lib.format.open_memmap(path, "r"))}
+        else:
+            with zipfile.ZipFile(path) as archive:
+                sources = read_archive(path, stamp, archive)
+        return {split: replace(source, file=path) for split, source in sources.items()}
     except UserError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

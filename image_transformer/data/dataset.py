@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from image_transformer.config import ImageShape
+from image_transformer.data.source import WatchedFile
 from image_transformer.errors import require
 from image_transformer.messages import say
 
@@ -30,6 +31,7 @@ class Split:
     hashes: np.ndarray  # uint64 [count], of each picture's pixels as stored, before it is resized or cut up
     labels: np.ndarray  # int32 [count]: a place in `classes`, or -1
     classes: tuple[str, ...] = ()
+    file: WatchedFile | None = None
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Split":
@@ -39,6 +41,8 @@ class Split:
         return len(self.rows)
 
     def __getitem__(self, indices: np.ndarray | slice) -> dict[str, np.ndarray]:
+        if self.file:
+            self.file.require_unchanged()
         return {"images": self.images[self.rows[indices]], "labels": self.labels[indices]}
 
     def subset(self, which: np.ndarray | slice) -> "Split":

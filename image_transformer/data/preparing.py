@@ -16,7 +16,7 @@ from image_transformer.data import image_files
 from image_transformer.data.cache import cached
 from image_transformer.data.dataset import Split, pixel_hashes
 from image_transformer.data.fitting import Recipe
-from image_transformer.data.source import Item, Source
+from image_transformer.data.source import Item, Source, WatchedFile
 from image_transformer.messages import progress
 
 Result = TypeVar("Result")
@@ -77,7 +77,8 @@ def prepare(source: Source, recipe: Recipe) -> Split:
     if source.arrays and source.arrays[0].shape[1:] == recipe.shape and recipe.fit != "celeba":
         images, labels = source.arrays
         path = cached(source.name, source.stamp, "hashes", lambda file: np.save(file, pixel_hashes(images)))
-        return Split(images, np.arange(len(images)), np.load(path), labels, source.classes)
+        watched = WatchedFile(source.file) if source.file else None
+        return Split(images, np.arange(len(images)), np.load(path), labels, source.classes, watched)
 
     def write_records(file: BinaryIO) -> None:
         file.writelines(records.tobytes() for records in read_records(source, recipe))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from image_transformer.layers.attention import RUN, keys_seen
+from image_transformer.layers.kernels.blocked import RUN, keys_seen
 from image_transformer.layers.patterns import Pattern
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from image_transformer.layers.kernels.relative import looked_up
 from image_transformer.layers.patterns import Pattern
-from image_transformer.layers.relative import looked_up
 
 
 class Scoring(NamedTuple):

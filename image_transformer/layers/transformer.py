@@ -12,13 +12,15 @@ from jax import Array
 
 from image_transformer import devices
 from image_transformer.config import TransformerConfig
-from image_transformer.layers.attention import keys_seen
+from image_transformer.layers.attention import CrossAttention, Memory, SelfAttention, skews
 from image_transformer.layers.cache import LayerCache, empty_attention_cache, enter_tile
 from image_transformer.layers.dropout import dropout, split
-from image_transformer.layers.layout import Layout, rows
+from image_transformer.layers.feed_forward import FeedForward
+from image_transformer.layers.kernels.blocked import keys_seen
+from image_transformer.layers.layout import Layout, Places, rows
+from image_transformer.layers.norms import Norm
 from image_transformer.layers.patterns import Pattern
 from image_transformer.layers.positions import rotations
-from image_transformer.layers.sublayers import CrossAttention, FeedForward, Memory, Norm, Places, SelfAttention, skews
 from image_transformer.layers.trace import Trace
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from image_transformer.layers.attention import attend
+from image_transformer.layers.kernels.dense import attend
 
 BANDWIDTH = 0.7  # of non-local means, in standard deviations of the noise
 

@@ -12,11 +12,13 @@ from jax import Array
 from image_transformer import devices
 from image_transformer.config import OptimizerConfig, TrainConfig, TransformerConfig
 from image_transformer.layers.layout import Layout
+from image_transformer.layers.norms import Norm
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.sublayers import Norm
 from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Layer, Transformer
-from image_transformer.training.step import initial_state, make_step, split
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import split
 
 LENGTH, SYMBOLS, LAYERS = 16, 8, 4
 CONFIG = TransformerConfig(

@@ -8,22 +8,12 @@ from flax import nnx
 from jax import Array
 
 from image_transformer.config import ModelConfig
-from image_transformer.layers.sublayers import as_matrix, linear
+from image_transformer.layers.linear import in_float32, linear
 
 
 class Context(NamedTuple):
     hidden: Array  # [batch, tokens, width], from the transformer
     guess: Array  # [batch, tokens, channels], from the embedding
-
-
-def in_float32(layer: nnx.Linear, x: Array) -> Array:
-    """The layer's product of low-precision factors, without rounding the result."""
-
-    def apply(x: Array) -> Array:
-        product = jnp.matmul(x, layer.kernel[...].astype(x.dtype), preferred_element_type=jnp.float32)
-        return product if layer.bias is None else product + layer.bias
-
-    return as_matrix(apply, x)
 
 
 class Distribution(nnx.Module):

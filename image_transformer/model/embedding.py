@@ -12,9 +12,8 @@ from jax import Array
 
 from image_transformer.config import ModelConfig
 from image_transformer.layers.layout import rows
+from image_transformer.layers.linear import in_float32, linear
 from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.sublayers import linear
-from image_transformer.model.distributions import in_float32
 from image_transformer.model.order import Order
 
 GREY = 127.5

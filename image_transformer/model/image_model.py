@@ -9,11 +9,11 @@ from flax import nnx
 from jax import Array
 
 from image_transformer.config import ImageShape, ModelConfig
+from image_transformer.layers.attention import Memory
 from image_transformer.layers.cache import LayerCache
 from image_transformer.layers.dropout import split
 from image_transformer.layers.layout import Layout
 from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
-from image_transformer.layers.sublayers import Memory
 from image_transformer.layers.trace import Trace
 from image_transformer.layers.transformer import Transformer
 from image_transformer.model.augmentation import Augmentation

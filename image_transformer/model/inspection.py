@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from image_transformer.layers.sublayers import rms_norm
+from image_transformer.layers.norms import rms_norm
 from image_transformer.layers.trace import Trace
 from image_transformer.model.image_model import Batch, ImageModel
 

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import Array
 
 from image_transformer.config import ModelConfig
-from image_transformer.layers.sublayers import linear
-from image_transformer.model.distributions import Context, Distribution, in_float32
+from image_transformer.layers.linear import in_float32, linear
+from image_transformer.model.distributions import Context, Distribution
 from image_transformer.model.embedding import GREY, differences
 
 FAR = 100.0  # where a sigmoid is 1

@@ -11,7 +11,7 @@ from jax import Array
 from image_transformer.config import ImageShape, ModelConfig
 from image_transformer.errors import require
 from image_transformer.layers.layout import Layout, rows
-from image_transformer.layers.sublayers import linear
+from image_transformer.layers.linear import linear
 from image_transformer.layers.transformer import Transformer
 from image_transformer.model.embedding import LearnedVectors, Positions, Values, differences
 from image_transformer.model.order import LEFT_AND_ABOVE, AnyArray, Order

@@ -1,10 +1,14 @@
 """What the plots share."""
 
+from pathlib import Path
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
+
+from image_transformer.files import replacing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -20,6 +24,12 @@ def figure_or_new(figure: Figure | None, width: float, height: float) -> Figure:
 
 def axes_or_new(axes: Axes | None, width: float = 6, height: float = 3.6) -> Axes:
     return axes or figure_or_new(None, width, height).subplots()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        figure.savefig(partial)
 
 
 def literal(text: object) -> str:

@@ -1,5 +1,6 @@
 """A run's folder: its record, its resolved config, and the right to write to it."""
 
+import io
 import json
 import platform
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import tomli_w
 
 from image_transformer import devices, hosts
@@ -21,10 +23,11 @@ from image_transformer.training.metrics import read_metrics
 
 FORMAT_VERSION = 1
 PACKAGES = ("image-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+TRAINED_ON = "training_hashes.npy"
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
 PLACES = {"data.source", "data.data_dir"}
-MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "train.checkpoint_minutes"}
-MEANS |= {"model.rematerialise"}
+MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
+MEANS |= {"train.checkpoint_minutes"}
 
 
 class RunFolder:
@@ -33,6 +36,12 @@ class RunFolder:
         self.record_file, self.config_file = self.path / "run.json", self.path / "config.toml"
         self.absolute_path = self.path if in_a_bucket(path) else self.path.resolve()
         self.checkpoints = Checkpoints(self.absolute_path / "checkpoints")
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        folder = cls(path)
+        require(folder.record_file.is_file(), f"{path} is not a run folder: it has no run.json.")
+        return folder
 
     @property
     def record(self) -> dict[str, Any]:
@@ -53,6 +62,10 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return bool(steps := self.checkpoints.steps()) and steps[-1] == self.record["steps"]
+
+    def training_hashes(self) -> np.ndarray:
+        """Of every example that the weights have been trained on, by which scoring leaves those out."""
+        return np.load(io.BytesIO((self.path / TRAINED_ON).read_bytes()))
 
     def choose_checkpoint(self, choice: str | int = "best") -> tuple[int, str]:
         """The step of "best", "latest" or a number, and what to call it. Before any validation, the latest is best."""
@@ -76,8 +89,14 @@ class RunFolder:
                     raise
 
     @contextmanager
-    def claim(self, config: Any, facts: dict[str, Any], files: dict[str, bytes] | None = None) -> Iterator[None]:
-        """Hold the folder for training: a new run's, which gets the files, or one with the same config and facts."""
+    def claim(
+        self, config: Any, facts: dict[str, Any], hashes: np.ndarray, files: dict[str, bytes] | None = None
+    ) -> Iterator[None]:
+        """Hold the folder for training: a new run's, or one with the same config and facts.
+
+        A new run gets the hashes of its training examples, and any other files.
+        """
+        np.save(stored := io.BytesIO(), hashes)
         same = {key: value for key, value in settings_of(config).items() if key not in PLACES}
         hosts.require_agreement(repr((same, facts)), "The hosts were given different settings or different data.")
         with ExitStack() as held:
@@ -85,7 +104,7 @@ class RunFolder:
                 if hosts.is_first():
                     self.require_no_other_files()
                     held.enter_context(lock(self.path))
-                    self.start_or_resume(config, facts, files or {})
+                    self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
             yield
 
     def require_no_other_files(self) -> None:

@@ -1,80 +1,21 @@
 """One training step: a pure function of the state, the batch and the step's number."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from image_transformer import devices
 from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.training.batches import Batch
 from image_transformer.training.optimizer import make_optimizer
+from image_transformer.training.state import State, placement, spec, split_axis
+from image_transformer.training.weights import Weights
 
-Model = TypeVar("Model", bound=nnx.Module)
-Weights = dict[str, Any]  # nested dictionaries of arrays
-State = dict[str, Any]  # "weights", "optimizer" and, where weights are averaged, "average"
 Step = Callable[[State, Batch, int, int], tuple[State, Array]]  # also takes the step's number and the total
-
-
-def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:
-    graph, weights = nnx.split(model)
-    return graph, nnx.to_pure_dict(weights)
-
-
-def build(make: Callable[[nnx.Rngs], Model], seed: int) -> Model:
-    """Compiled whole, since otherwise each weight's shape compiles a random generator of its own."""
-    return nnx.jit(make)(nnx.Rngs(seed))
-
-
-def outline(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef, Weights]:
-    """A model without its weights, and their shapes."""
-    return split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
-
-
-def count_parameters(model: nnx.Module) -> int:
-    return sum(x.size for x in jax.tree.leaves(split(model)[1]))
-
-
-def scored_item(config: OptimizerConfig) -> str:
-    """The part of the state that is validated, scored and sampled."""
-    return "average" if config.average_decay else "weights"
-
-
-def state_from(weights: Weights, config: OptimizerConfig) -> State:
-    optimizer = make_optimizer(config, total_steps=1).init(weights)
-    state = {"weights": weights, scored_item(config): weights, "optimizer": optimizer}
-    return jax.tree.map(jnp.copy, state)  # the step overwrites its input
-
-
-def split_axis(array: Array, train: TrainConfig) -> int | None:
-    """A sharded state splits each array along the first axis that the devices can share equally."""
-    axes = (axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0)
-    return next(axes, None) if train.shard_state else None
-
-
-def spec(array: Array, train: TrainConfig) -> PartitionSpec:
-    axis = split_axis(array, train)
-    return devices.COPIED if axis is None else PartitionSpec(*[None] * axis, devices.AXIS)
-
-
-def outline_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
-    """The shape and the sharding of each array of the state."""
-    shapes = jax.eval_shape(partial(state_from, config=config), weights)
-    return jax.tree.map(lambda x: x.update(sharding=devices.sharding(spec(x, train))), shapes)
-
-
-def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
-    return jax.tree.map(lambda x: x.sharding, outline_state(weights, train, config))
-
-
-def initial_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
-    return jax.jit(state_from, static_argnums=1, out_shardings=placement(weights, train, config))(weights, config)
 
 
 def in_rounds(batch: Batch, places: Array, train: TrainConfig) -> tuple[Batch, Array]:

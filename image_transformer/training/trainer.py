@@ -12,14 +12,17 @@ import numpy as np
 from flax import nnx
 
 from image_transformer import devices, hosts
+from image_transformer.batching import in_batches, joined
 from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.messages import progress, say
 from image_transformer.training.batches import Batches, Examples
 from image_transformer.training.checkpoints import CheckpointWriter, checksum
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import MetricsWriter
-from image_transformer.training.step import State, Weights, initial_state, make_step, outline_state, scored_item, split
+from image_transformer.training.state import State, initial_state, outline_state, scored_item
+from image_transformer.training.step import make_step
 from image_transformer.training.watching import Tally, require_finite, stop_requests
+from image_transformer.training.weights import Weights, on_devices, split
 
 LOGGED_STEPS = 100  # about how many rows a run's metrics have
 LESS_MEMORY = (
@@ -46,7 +49,7 @@ class Trainer:
         self.outline = outline_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
         self.step = make_step(graph, weights, config, optimizer)
-        self.losses = devices.per_device(lambda weights, batch: nnx.merge(graph, weights).loss(batch))
+        self.losses = on_devices(graph, lambda model, batch: model.loss(batch))
 
     @devices.if_memory_runs_out(LESS_MEMORY)
     def fit(self, folder: RunFolder) -> None:
@@ -113,7 +116,7 @@ class Trainer:
     def validate(self, state: State, limit: float = math.inf) -> float:
         losses = partial(self.losses, state[scored_item(self.optimizer)])
         count, size = int(min(len(self.validation), limit)), -(-self.config.batch_size // self.config.accumulation)
-        each = np.concatenate(list(devices.in_batches(losses, self.validation.__getitem__, count, size)))
+        each = joined(in_batches(losses, self.validation.__getitem__, count, size), count)
         return float(each.mean(dtype=np.float64))
 
     # What follows works on states that are thrown away.

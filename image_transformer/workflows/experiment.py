@@ -1,28 +1,24 @@
 """An image experiment from start to end: data, model, training, and a first look at the result."""
 
-import io
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
 from image_transformer import devices, hosts
 from image_transformer.config import Config
-from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
-from image_transformer.evaluation import TRAINED_ON, training_hashes
-from image_transformer.fine_tuning import classes_after, take_weights
-from image_transformer.layers.attention import kernel_name
+from image_transformer.layers.kernels.choice import kernel_name
+from image_transformer.measuring.choosing import HeldOut, split_title, unseen
 from image_transformer.messages import say
 from image_transformer.model.image_model import ImageModel
-from image_transformer.reports import report
-from image_transformer.run import Run, load
+from image_transformer.trained.run import Run, load
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import split
 from image_transformer.training.trainer import Trainer
+from image_transformer.training.weights import build, count_parameters
+from image_transformer.workflows.fine_tuning import classes_after, take_weights
+from image_transformer.workflows.reports import report
 
 
 def train(
@@ -38,9 +34,9 @@ def train(
     """
     if (folder := RunFolder(out)).finished:
         say(f"To train {out} for longer, use --init-from {out} with a new --out.")
-    dataset, validation = fit(config, folder, init_from, profile, model)
+    validation = fit(config, folder, init_from, profile, model)
     run = load(Path(out) if out == "pretrained" else out, model)
-    report(run, dataset, validation)
+    report(run, validation)
     return run
 
 
@@ -50,8 +46,8 @@ def fit(
     init_from: str | Path | None = None,
     profile: bool = False,
     kind: type[ImageModel] = ImageModel,
-) -> tuple[Dataset, Split]:
-    """Gives the data, and the images that were validated on."""
+) -> HeldOut:
+    """Gives the images that were validated on."""
     devices.use_cores()
     # What a fine-tuning run took from its parent is in its own record by the time that it resumes.
     tuned = folder.record["data"] if folder.checkpoints.steps() and "init_from" in folder.record else {}
@@ -68,11 +64,13 @@ def fit(
             name: part.numbered(classes, f"the {name} split of {dataset.source}", optional)
             for name, part in splits.items()
         }
-    validation = splits["validation"].spread(config.train.validation_images)
+    earlier = (
+        folder.training_hashes() if tuned else parent.folder.training_hashes() if parent else np.empty(0, np.uint64)
+    )
+    title, validation = unseen(earlier, split_title(config.data, dataset, "validation"), splits["validation"])
+    validation = validation.spread(config.train.validation_images)
 
-    # Compiled whole, since otherwise each weight's shape compiles a random generator of its own.
-    build = nnx.jit(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)))
-    model = build(nnx.Rngs(config.train.seed))
+    model = build(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)), config.train.seed)
     facts: dict[str, Any] = {
         "model_class": kind.__name__,
         "data": {
@@ -82,27 +80,21 @@ def fit(
             "images": {name: len(images) for name, images in splits.items()},
         },
     }
-    seen = splits["train"].hashes
     if parent:
         take_weights(model, classes, parent)
-        earlier = training_hashes(parent)
-        if leaked := np.isin(validation.hashes, earlier).sum():
-            say(f"{init_from} was trained on {leaked:,} of the validation images, so their score will look too good.")
-        seen = np.union1d(seen, earlier)
     if init_from:
         facts["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
-    np.save(hashes := io.BytesIO(), seen)
 
-    with folder.claim(config, facts, {TRAINED_ON: hashes.getvalue()}):
+    with folder.claim(config, facts, np.union1d(splits["train"].hashes, earlier)):
         say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
         trainer = Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim")
         if profile:
             trainer.trace(folder.path / "tensorboard")
         trainer.fit(folder)
-    return dataset, validation
+    return HeldOut(dataset.source, title, validation)
 
 
 def describe(model: ImageModel) -> str:
-    parameters, dtype = sum(x.size for x in jax.tree.leaves(split(model)[1])), model.transformer.dtype
+    dtype = model.transformer.dtype
     kernel = kernel_name(dtype, model.config.relative_distance > 0)
-    return f"{parameters:,} parameters on {devices.describe()}, in {dtype} with {kernel} attention"
+    return f"{count_parameters(model):,} parameters on {devices.describe()}, in {dtype} with {kernel} attention"

@@ -7,7 +7,7 @@ from PIL import Image
 from skimage.metrics import structural_similarity
 
 from image_transformer.model.small_image import area_sums
-from image_transformer.pictures import Comparison, to_picture
+from image_transformer.pictures import Beside, to_picture
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,6 @@ def bicubic(sources: np.ndarray, factor: int) -> np.ndarray:
     return np.stack([np.atleast_3d(np.asarray(to_picture(x).resize(size, Image.Resampling.BICUBIC))) for x in sources])
 
 
-def beside_bicubic(sources: np.ndarray, factor: int, truths: np.ndarray | None) -> Comparison:
+def beside_bicubic(sources: np.ndarray, factor: int, truths: np.ndarray | None) -> Beside:
     before = {"input": sources.repeat(factor, 1).repeat(factor, 2), "bicubic": bicubic(sources, factor)}
-    return Comparison(before, {} if truths is None else {"truth": truths})
+    return Beside(before, {} if truths is None else {"truth": truths})

@@ -3,35 +3,25 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import image_transformer as it
+from image_transformer.commands.options import with_flags
 from image_transformer.config_file import Settings, parse_grid, parse_override
 from image_transformer.errors import require
-from image_transformer.files import replacing, write_whole
+from image_transformer.files import write_whole
 from image_transformer.messages import say, show
 
 
-def configure(args: argparse.Namespace) -> Callable[[Settings], it.Config]:
-    """What makes a config from the experiment file, the flags and more settings."""
-    flags = {"data.source": args.data, "train.steps": args.steps, "train.minutes": args.minutes}
-    given, base = {key: value for key, value in flags.items() if value is not None}, None
+def config_from(args: argparse.Namespace, settings: Settings, seed: int | None) -> it.Config:
+    base = None
     if args.init_from:
-        from image_transformer.fine_tuning import defaults_after
-        from image_transformer.run import folder_of
+        from image_transformer.trained.run import folder_of
+        from image_transformer.workflows.fine_tuning import defaults_after
 
         base = defaults_after(it.read_config(folder_of(args.init_from).config_file))
-
-    def config_with(settings: Settings) -> it.Config:
-        twice = settings.keys() & (given.keys() | ({"train.seed"} if getattr(args, "seeds", None) else set()))
-        require(
-            not twice, f"{' and '.join(sorted(twice))} is given both by --set and by an option of its own. Keep one."
-        )
-        return it.read_config(args.experiment, settings | given, base)
-
-    return config_with
+    return it.read_config(args.experiment, with_flags(settings, args, {"train.seed": seed}), base)
 
 
 def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
@@ -42,15 +32,14 @@ def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
 
 
 def train(args: argparse.Namespace) -> None:
-    seed = {} if args.seed is None else {"train.seed": args.seed}
-    config = configure(args)(dict(map(parse_override, args.set)) | seed)
+    config = config_from(args, dict(map(parse_override, args.set)), args.seed)
     it.train(config, folder_for(args), args.init_from, args.profile)
 
 
 def sweep(args: argparse.Namespace) -> None:
-    config_with = configure(args)
-    configs = {name: config_with(settings) for name, settings in parse_grid(args.set).items()}
-    from image_transformer.sweeps import sweep_table
+    seed = args.seeds[0] if args.seeds else None
+    configs = {name: config_from(args, settings, seed) for name, settings in parse_grid(args.set).items()}
+    from image_transformer.workflows.sweeps import sweep_table
 
     show(sweep_table(it.sweep(configs, folder_for(args, "-sweep"), args.seeds, args.init_from)))
 
@@ -65,25 +54,22 @@ def evaluate(args: argparse.Namespace) -> None:
 
 
 def draw(args: argparse.Namespace) -> None:
-    from image_transformer import drawing_commands
+    from image_transformer.commands import drawing
 
-    getattr(drawing_commands, args.name)(args)
+    getattr(drawing, args.name)(args)
 
 
 def plot(args: argparse.Namespace) -> None:
-    require(args.out.suffix.lower() in (".png", ".pdf", ".svg"), f"--out ends in .png, .pdf or .svg, not {args.out}.")
-    from image_transformer.reports import curves_figure
+    from image_transformer.plots.canvas import save_figure
+    from image_transformer.workflows.reports import curves_figure
 
-    figure = curves_figure(args.runs)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(args.out) as partial:
-        figure.savefig(partial)
+    save_figure(curves_figure(args.runs), args.out)
     say(f"Wrote {args.out}.")
 
 
 def human_test(args: argparse.Namespace) -> None:
     require(args.out.suffix.lower() in (".html", ".htm"), f"--out ends in .html, not {args.out}.")
-    from image_transformer.human_test import human_test_page
+    from image_transformer.measuring.human_test import human_test_page
 
     run = it.load(args.run, checkpoint=args.checkpoint)
     page = human_test_page(run, args.temperature, args.pairs, args.seconds, args.title, args.data, args.seed)
@@ -95,7 +81,7 @@ def human_test(args: argparse.Namespace) -> None:
 def benchmark(args: argparse.Namespace) -> None:
     config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
     require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
-    from image_transformer.benchmark import benchmark
+    from image_transformer.measuring.benchmark import benchmark
 
     line = (
         "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "

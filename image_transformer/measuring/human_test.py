@@ -12,9 +12,9 @@ import numpy as np
 
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling
+from image_transformer.measuring.real_images import examples
 from image_transformer.pictures import to_picture
-from image_transformer.real_images import examples
-from image_transformer.run import Run
+from image_transformer.trained.run import Run
 
 
 def human_test_page(
@@ -49,7 +49,7 @@ def human_test_page(
             )
     test = {"title": title, "run": run.name, "step": run.step, "seconds": seconds, "trials": trials}
     # With no "<" in it, no text of the user's can end the script element that holds this.
-    page = files("image_transformer").joinpath("human_test.html").read_text(encoding="utf-8")
+    page = files(__package__).joinpath("human_test.html").read_text(encoding="utf-8")
     return page.replace("TEST_AS_JSON", json.dumps(test).replace("<", r"\u003c"))
 
 

@@ -15,15 +15,16 @@ from flax import nnx
 from jax import Array
 from jax.experimental import io_callback
 
-from image_transformer import batch_sizes
+from image_transformer.batching import Arrays
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import progress
 from image_transformer.model.drawing import ImageDecoder, with_rounded_kernels
 from image_transformer.model.image_model import Batch
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import file_bits_per_dim
-from image_transformer.run import Arrays, Run
-from image_transformer.training.step import Weights, split
+from image_transformer.trained import batch_sizes
+from image_transformer.trained.run import Run
+from image_transformer.training.weights import Weights, split
 
 CODER_BITS = 24  # the coder's probabilities have this many, so it never spends more on a value
 SLACK_PER_VALUE, SLACK = 0.002, 64  # bits, for rounded probabilities and for the end of the stream

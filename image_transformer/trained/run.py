@@ -2,29 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import jax
 import numpy as np
 from flax import nnx
 
-from image_transformer import batch_sizes, devices
-from image_transformer.conditions import ANY, Labels, checked_images, label_numbers
-from image_transformer.config import Config, ImageShape
+from image_transformer import devices
+from image_transformer.batching import Arrays, in_batches, joined, picker
+from image_transformer.config import UPSCALING_TEMPERATURE, Config, ImageShape
 from image_transformer.config_file import read_config
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed
 from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.inspection import attention_weights, mean_states
-from image_transformer.summaries import summary_html
+from image_transformer.trained import batch_sizes
+from image_transformer.trained.inputs import ANY, Labels, checked_images, label_numbers
+from image_transformer.trained.summary import summary_html
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import Row, read_metrics
-from image_transformer.training.step import Weights, scored_item, split
+from image_transformer.training.state import scored_item
+from image_transformer.training.weights import Weights, on_devices, outline, split
 
-Arrays = dict[str, np.ndarray]  # a model's batch, of any length
-PRETRAINED = Path(__file__).parent / "pretrained"
+PRETRAINED = Path(__file__).parent.parent / "pretrained"
 
 
 def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str | int = "best") -> "Run":
@@ -42,23 +44,21 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
         "In Python, pass that class as `model`.",
     )
     config, data = read_config(folder.config_file), record["data"]
-    graph, shapes = outline(config, tuple(data["image_shape"]), data["classes"], model)
+    graph, shapes = outline_for(config, tuple(data["image_shape"]), data["classes"], model)
     weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
     return Run(nnx.merge(graph, weights), config, folder, step, data["classes"], title)
 
 
 def folder_of(path: str | Path) -> RunFolder:
     """Of a run that exists. A folder of your own named pretrained is "./pretrained"."""
-    folder = RunFolder(PRETRAINED if path == "pretrained" else path)
-    require(folder.record_file.is_file(), f"{path} is not a run folder: it has no run.json.")
-    return folder
+    return RunFolder.existing(PRETRAINED if path == "pretrained" else path)
 
 
-def outline(
+def outline_for(
     config: Config, shape: ImageShape, classes: Sequence[str], model: type[ImageModel] = ImageModel
 ) -> tuple[nnx.GraphDef, Weights]:
     """The model without its weights, and their shapes."""
-    return split(nnx.eval_shape(lambda: model(config.model, shape, nnx.Rngs(0), len(classes))))
+    return outline(lambda rngs: model(config.model, shape, rngs, len(classes)))
 
 
 class Run:
@@ -84,10 +84,7 @@ class Run:
         self.label_names = self.classes + (ANY,) * (config.model.label_dropout > 0)
         graph, weights = split(model)
         self._weights = devices.replicate(weights)
-
-        def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-            return devices.per_device(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))
-
+        compiled = partial(on_devices, graph)
         self._bits, self._log_probs = compiled(type(model).bits), compiled(type(model).log_probs)
         self._draw = compiled(draw_images)
         self._attention, self._features = compiled(attention_weights), compiled(mean_states)
@@ -96,7 +93,9 @@ class Run:
         return f"Run({self.name!r}, step={self.step}, image_shape={self.image_shape})"
 
     def _repr_html_(self) -> str:
-        return summary_html(self)
+        score = self.folder.checkpoints.scores().get(self.step)
+        checkpoint = f"step {self.step:,}, the {self.checkpoint}" + ", trained with augmentation" * self.augmented
+        return summary_html(self.name, self.config.data.source, self.model, checkpoint, score, self.label_names)
 
     @property
     def metrics(self) -> list[Row]:
@@ -115,7 +114,7 @@ class Run:
     def bits(self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None) -> np.ndarray:
         """float32 [N, H, W, C]: the bits spent on each value."""
         arrays = self.inputs(images, labels, sources)
-        return joined(self.bits_in_batches(picker(arrays), len(images)), arrays["images"].shape, np.float32)
+        return joined(self.bits_in_batches(picker(arrays), len(images)), len(images), self.image_shape)
 
     def log_probs(
         self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None
@@ -123,7 +122,7 @@ class Run:
         """float32 [N, H, W, C, 256]: each value's whole distribution, in natural logarithms."""
         arrays = self.inputs(images, labels, sources)
         batches = self._map(self._log_probs, picker(arrays), len(images), batch_sizes.for_log_probs(self.model))
-        return joined(batches, (*arrays["images"].shape, 256), np.float32)
+        return joined(batches, len(images), (*self.image_shape, 256))
 
     def attention(
         self,
@@ -159,8 +158,8 @@ class Run:
         require(layer in (None, *range(config.layers + 1)), f"The layer is from 0 to {config.layers}, not {layer}.")
         batches = self._map(self._features, picker(arrays), len(images), batch_sizes.for_bits(self.model))
         if layer is None:
-            return joined(batches, (len(images), config.layers + 1, config.width), np.float32)
-        return joined((batch[:, layer] for batch in batches), (len(images), config.width), np.float32)
+            return joined(batches, len(images), (config.layers + 1, config.width))
+        return joined((batch[:, layer] for batch in batches), len(images), (config.width,))
 
     def sample(
         self,
@@ -180,7 +179,7 @@ class Run:
     def upscale(
         self,
         sources: np.ndarray,
-        temperature: float = 1.0,
+        temperature: float = UPSCALING_TEMPERATURE,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
@@ -203,7 +202,7 @@ class Run:
         """uint8 [N, H, W, C]: each image with all but its top rows drawn anew. Repeat an image to get several."""
         sampling = Sampling(float(temperature), top_k, top_p)
         batches = self.draw_in_batches(images, keep_rows, sampling, seed, labels, sources, guidance)
-        return joined(batches, np.shape(images), np.uint8)
+        return joined(batches, len(images), self.image_shape, np.uint8)
 
     def resized(self, height: int, width: int) -> "Run":
         """The same weights as a model of pictures of another size."""
@@ -213,7 +212,7 @@ class Run:
             'train with model.positions = "none" and rotary or relative positions.',
         )
         require(min(height, width) >= 1, f"A picture cannot be {width} x {height}.")
-        graph, _ = outline(self.config, (height, width, self.image_shape[2]), self.classes, type(self.model))
+        graph, _ = outline_for(self.config, (height, width, self.image_shape[2]), self.classes, type(self.model))
         return Run(nnx.merge(graph, self._weights), self.config, self.folder, self.step, self.classes, self.checkpoint)
 
     # The same, a batch at a time, for more images than memory holds.
@@ -266,7 +265,7 @@ class Run:
         *rest: object,
     ) -> Iterator[np.ndarray]:
         with devices.if_memory_runs_out("Pass fewer images at a time, or give evaluate a lower --batch-size."):
-            yield from devices.in_batches(lambda batch: function(self._weights, batch, *rest), fetch, count, largest)
+            yield from in_batches(lambda batch: function(self._weights, batch, *rest), fetch, count, largest)
 
     def inputs(self, images: np.ndarray, labels: Labels | None = None, sources: np.ndarray | None = None) -> Arrays:
         """A user's arrays, checked, as a batch for the model."""
@@ -282,17 +281,3 @@ class Run:
             arrays["sources"] = checked_images(sources, self.model.source_shape, "small images")
             require(len(sources) == len(images), f"There are {len(sources):,} small images for {len(images):,} images.")
         return arrays
-
-
-def picker(arrays: Arrays) -> Callable[[np.ndarray], Arrays]:
-    return lambda indices: {name: array[indices] for name, array in arrays.items()}
-
-
-def joined(batches: Iterator[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Like np.concatenate, without holding everything twice."""
-    whole: np.ndarray = np.empty(shape, dtype)
-    start = 0
-    for batch in batches:
-        whole[start : start + len(batch)] = batch
-        start += len(batch)
-    return whole

@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 from image_transformer import hosts
-from image_transformer.conditions import label_numbers
 from image_transformer.config import ImageShape
 from image_transformer.data.loading import read_images, sizes_in
 from image_transformer.errors import require
-from image_transformer.evaluation import TRAINED_ON
 from image_transformer.layers.sampling import Sampling
+from image_transformer.measuring.upscaling import beside_bicubic
 from image_transformer.messages import progress, say
 from image_transformer.model.small_image import shrink
-from image_transformer.pictures import Comparison, save_images
-from image_transformer.run import Run, load
-from image_transformer.upscaling import beside_bicubic
+from image_transformer.pictures import Beside, save_images
+from image_transformer.trained.inputs import label_numbers
+from image_transformer.trained.run import Run, load
+from image_transformer.training.folder import TRAINED_ON
 
 
 def sample(args: Namespace) -> None:
@@ -55,7 +55,7 @@ def complete(args: Namespace) -> None:
         say("This is a super-resolution run, so it is also given the whole picture, shrunk.")
         factor = run.config.model.upscale_factor
         before["given"] = shrink(pictures, factor).repeat(factor, 1).repeat(factor, 2)
-    write(args, run, batches, len(images), [""] * len(pictures), Comparison(before, {"original": pictures}))
+    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}))
 
 
 def upscale(args: Namespace) -> None:
@@ -113,7 +113,7 @@ def write(
     batches: Iterable[np.ndarray],
     total: int,
     rows: Sequence[str],
-    beside: Comparison | None = None,
+    beside: Beside | None = None,
 ) -> None:
     def images() -> Iterator[np.ndarray]:
         with progress("Drawing", total) as bar:

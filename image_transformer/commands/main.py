@@ -1,29 +1,14 @@
-"""The command line: its options, and how a command's process starts and ends."""
+"""The commands and their options."""
 
 import argparse
-import logging
-import os
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import image_transformer as it
-from image_transformer.commands import benchmark, draw, evaluate, human_test, plot, sweep, train
-from image_transformer.errors import UserError
-from image_transformer.files import cache_root, in_a_bucket
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
-
-
-def local_path(text: str) -> Path:
-    if in_a_bucket(text):
-        raise argparse.ArgumentTypeError("only a run's folder can be in a bucket")
-    return Path(text)
+from image_transformer.commands.actions import benchmark, draw, evaluate, human_test, plot, sweep, train
+from image_transformer.commands.options import Parser, add_training_options, figure_path, local_path
+from image_transformer.commands.process import carry_out
+from image_transformer.config import UPSCALING_TEMPERATURE
 
 
 def parser() -> Parser:
@@ -55,14 +40,9 @@ def parser() -> Parser:
     training = command("train", train, "Train a model, or resume. With no arguments, the quickstart.")
     sweeping = command("sweep", sweep, "Train a grid of settings and seeds, and rank them on validation images.")
     for subparser, example in ((training, "model.width=128"), (sweeping, "model.width=64,128")):
-        add, length = subparser.add_argument, subparser.add_mutually_exclusive_group().add_argument
-        add("experiment", nargs="?", metavar="EXPERIMENT.toml")
-        add("--out", metavar="FOLDER", help="(default: one under runs/)")
-        add("--data", help=data_help)
-        length("--steps", type=int, metavar="N")
-        length("--minutes", type=float, metavar="M", help="take as many steps as fit, compilation apart")
-        add("--init-from", metavar="RUN", help="start from the model and weights of this run, or of pretrained")
-        add("--set", action="append", default=[], metavar="KEY=VALUE", help=f"such as {example}")
+        add_training_options(subparser, data_help, example)
+        subparser.add_argument("--out", metavar="FOLDER", help="(default: one under runs/)")
+        subparser.add_argument("--init-from", metavar="RUN", help="start from this run's model and weights")
     training.add_argument("--seed", type=int, metavar="N")
     training.add_argument("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
     sweeping.add_argument("--seeds", type=int, nargs="+", default=[], metavar="N")
@@ -75,7 +55,7 @@ def parser() -> Parser:
     add("--unconditional", action="store_true", help="give a class-conditional run the label any")
     add("--prove", type=int, metavar="N", help="also compress the first N images, and restore them from the bytes")
     add("--upscale-images", type=int, default=256, metavar="N", help="for PSNR, SSIM and consistency (default: 256)")
-    add("--temperature", type=float, default=0.7, metavar="T", help="of that upscaling (default: 0.7)")
+    add("--temperature", type=float, default=UPSCALING_TEMPERATURE, metavar="T", help="of that (default: %(default)s)")
     add("--json", action="store_true", help="print one JSON object")
 
     for name, count, summary in (
@@ -91,8 +71,15 @@ def parser() -> Parser:
         add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
         add("-n", type=int, default=count, help=f"images in each row (default: {count})")
         several: Any = "+" if name == "sample" else None
-        one = [1.0] if several else 1.0
-        add("--temperature", type=float, nargs=several, default=one, metavar="T", help="0 is greedy (default: 1)")
+        usual = UPSCALING_TEMPERATURE if name == "upscale" else 1.0
+        add(
+            "--temperature",
+            type=float,
+            nargs=several,
+            default=[usual] if several else usual,
+            metavar="T",
+            help=f"0 is greedy (default: {usual:g})",
+        )
         add("--top-k", type=int, metavar="K", help="draw from the K likeliest values")
         add("--top-p", type=float, metavar="P", help="draw from the likeliest values that make up this share")
         if name != "upscale":
@@ -103,7 +90,7 @@ def parser() -> Parser:
 
     add = command("plot", plot, "Draw learning curves against steps and time.", hosts=False).add_argument
     add("runs", nargs="+", metavar="RUN")
-    add("--out", type=local_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
+    add("--out", type=figure_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
 
     add = command_on_a_run(
         "human-test", human_test, "Write a web page that asks which picture is real.", hosts=False
@@ -127,42 +114,5 @@ def parser() -> Parser:
     return root
 
 
-def keep_compiled_programs() -> None:
-    """JAX reads these when it is imported. Only the commands set them: a library should leave its host's alone."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        directory = cache_root() / "compiled"
-        # An entry that a kill or a full disk cut short has no access time, and would stop JAX from adding any more.
-        for entry in directory.glob("*-cache"):
-            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
-                entry.unlink(missing_ok=True)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(directory)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-
-
-def quieten_orbax() -> None:
-    """When a checkpoint fails, its threads log tracebacks of the same error that the command reports in a line."""
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    sys.unraisablehook = lambda unraisable: None
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     carry_out(parser().parse_args(arguments))
-
-
-def carry_out(args: argparse.Namespace) -> None:
-    """Run `args.command`, and turn a user's mistake into a line or two."""
-    quieten_orbax()
-    try:
-        if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
-            it.join_hosts(args.coordinator, args.hosts, args.host_index)
-        else:  # hosts that compile together need a cache that they share, which only the user can name
-            keep_compiled_programs()
-        args.command(args)
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt as interruption:
-        print(str(interruption) or "Stopped.", file=sys.stderr)
-        sys.exit(130)

@@ -10,22 +10,23 @@ from PIL import Image
 
 from image_transformer import hosts
 from image_transformer.config_file import read_toml
-from image_transformer.data.dataset import Dataset, Split
-from image_transformer.evaluation import score, split_title
+from image_transformer.data.dataset import Split
 from image_transformer.files import write_whole
+from image_transformer.measuring.choosing import HeldOut
+from image_transformer.measuring.evaluation import score
+from image_transformer.measuring.upscaling import beside_bicubic
 from image_transformer.messages import show
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import contact_sheet, file_bits_per_dim
 from image_transformer.plots import plot_progress
-from image_transformer.run import Run, folder_of
+from image_transformer.trained.run import Run, folder_of
 from image_transformer.training.metrics import read_metrics
-from image_transformer.upscaling import beside_bicubic
 
 
-def report(run: Run, dataset: Dataset, validation: Split) -> None:
-    show(f"Model:   {score(run, dataset, split_title(run.config.data, dataset, 'validation'), validation)}")
-    show(f"PNG:     {file_bits_per_dim(validation[:]['images'], 'png'):.4f} bits/dim on the same images")
-    save_pictures(run, validation)
+def report(run: Run, validation: HeldOut) -> None:
+    show(f"Model:   {score(run, validation)}")
+    show(f"PNG:     {file_bits_per_dim(validation.images[:]['images'], 'png'):.4f} bits/dim on the same images")
+    save_pictures(run, validation.images)
     show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {run.folder.path / 'samples.png'}")
 
 

@@ -10,8 +10,8 @@ from flax import nnx
 from image_transformer.config import Config, OptimizerConfig
 from image_transformer.errors import require
 from image_transformer.model.image_model import ImageModel
-from image_transformer.run import Run
-from image_transformer.training.step import split
+from image_transformer.trained.run import Run
+from image_transformer.training.weights import split
 
 
 def defaults_after(parent: Config) -> Config:

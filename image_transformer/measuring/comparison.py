@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ from tabulate import tabulate
 
 from image_transformer.config_file import settings_of
 from image_transformer.errors import require
-from image_transformer.evaluation import bits_of_each, given_to, held_out, standard_error
-from image_transformer.run import Run
+from image_transformer.measuring.choosing import held_out
+from image_transformer.measuring.evaluation import bits_of_each, given_to, standard_error
+from image_transformer.trained.run import Run
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Comparison:
     runs: dict[str, Run]
     each: dict[str, np.ndarray]  # every image's bits/dim, by run
     given: dict[str, str | None]  # what each run was told of an image
+    hashes: np.ndarray  # of the images
 
     def table(self, style: str = "simple") -> str:
         settings = {name: settings_of(run.config) for name, run in self.runs.items()}
@@ -31,9 +34,9 @@ class Comparison:
             notes = [f"given the {told}" for told in [self.given[name]] if told] + ["augmented"] * run.augmented
             title = f"{name} ({', '.join(notes)})" if notes else name
             # Images differ far more than runs do, so the paired difference has a much smaller error than either score.
-            gap = "" if name == ranked[0] else "+" + with_error(each - self.each[ranked[0]])
+            gap = "" if name == ranked[0] else "+" + self.with_error(each - self.each[ranked[0]])
             rows.append(
-                [title, with_error(each), gap, f"{run.step:,}", *(str(settings[name][key]) for key in differing)]
+                [title, self.with_error(each), gap, f"{run.step:,}", *(str(settings[name][key]) for key in differing)]
             )
         headings = ["Run", f"Bits/dim on {len(each):,} images", "Paired difference", "Step", *differing]
         return tabulate(rows, headings, style, disable_numparse=True)
@@ -44,10 +47,9 @@ class Comparison:
     def _repr_html_(self) -> str:
         return str(self.table("html"))
 
-
-def with_error(each: np.ndarray) -> str:
-    error = standard_error(each)
-    return f"{each.mean():.4f}" + ("" if error is None else f" ± {error:.4f}")
+    def with_error(self, each: np.ndarray) -> str:
+        error = standard_error(each, self.hashes)
+        return f"{each.mean():.4f}" + ("" if error is None else f" ± {error:.4f}")
 
 
 def compare(
@@ -55,12 +57,18 @@ def compare(
 ) -> Comparison:
     """Score named runs on the same images: by default the validation split, since comparing is choosing."""
     require(runs, "There are no runs to compare.")
-    picked = {name: held_out(run, data, split, limit)[2] for name, run in runs.items()}
+    picked = {name: held_out(run, data, split, limit).images for name, run in runs.items()}
+    shared = reduce(np.intersect1d, [own.hashes for own in picked.values()])  # each leaves out what it was trained on
+    picked = {name: own.subset(np.isin(own.hashes, shared)) for name, own in picked.items()}
     (first, images), *others = picked.items()
     for name, other in others:
         require(
-            np.array_equal(images.hashes, other.hashes) and runs[first].image_shape == runs[name].image_shape,
+            len(shared)
+            and np.array_equal(images.hashes, other.hashes)
+            and runs[first].image_shape == runs[name].image_shape,
             f"{first} and {name} would be scored on different images. Name `data` for runs of one image shape.",
         )
     each = {name: bits_of_each(run, picked[name]) for name, run in runs.items()}
-    return Comparison(dict(runs), each, {name: given_to(run, picked[name]) for name, run in runs.items()})
+    return Comparison(
+        dict(runs), each, {name: given_to(run, picked[name]) for name, run in runs.items()}, images.hashes
+    )

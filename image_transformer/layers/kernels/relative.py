@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from image_transformer.layers.attention import cut, join, weigh
+from image_transformer.layers.kernels.blocked import cut, join
+from image_transformer.layers.kernels.dense import weigh
 from image_transformer.layers.patterns import Pattern
 
 TILE = 64  # queries at a time, at most

@@ -14,12 +14,12 @@ from image_transformer import devices, hosts
 from image_transformer.config import Config
 from image_transformer.config_file import replace
 from image_transformer.errors import Diverged, require
-from image_transformer.experiment import fit
 from image_transformer.files import location
 from image_transformer.messages import say
-from image_transformer.reports import save_pictures
-from image_transformer.run import load
+from image_transformer.trained.run import load
 from image_transformer.training.folder import RunFolder
+from image_transformer.workflows.experiment import fit
+from image_transformer.workflows.reports import save_pictures
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,9 @@ def sweep(
             say(f"\n{folder.path}")
             trial.folders.append(folder.path)
             try:
-                skipped = hosts.from_first(folder.finished)
-                _, validation = fit(config, folder, init_from)  # of a finished run, this only checks that it is ours
-                if not skipped:
-                    save_pictures(load(folder.path), validation)
+                validation = fit(config, folder, init_from)  # of a finished run, this only checks that it is ours
+                if not hosts.from_first((folder.path / "samples.png").exists()):
+                    save_pictures(load(folder.path), validation.images)
                 trial.scores.append(min(folder.checkpoints.scores().values()))
                 trial.ends.append(folder.checkpoints.notes(folder.checkpoints.steps()[-1])["tally"])
             except Diverged as error:

@@ -18,13 +18,13 @@ from flax import nnx
 from image_transformer import devices
 from image_transformer.config import Config
 from image_transformer.data.dataset import Split
-from image_transformer.layers.attention import keys_seen
+from image_transformer.layers.kernels.blocked import keys_seen
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.small_image import shrink
-from image_transformer.run import Run
+from image_transformer.trained.run import Run
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.step import split
 from image_transformer.training.trainer import Trainer
+from image_transformer.training.weights import split
 
 CLASSES = "0123456789"
 

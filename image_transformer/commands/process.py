@@ -1,0 +1,48 @@
+"""How a command's process starts and ends."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+
+import image_transformer as it
+from image_transformer.errors import UserError
+from image_transformer.files import cache_root
+
+
+def keep_compiled_programs() -> None:
+    """JAX reads these when it is imported. Only the commands set them: a library should leave its host's alone."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        directory = cache_root() / "compiled"
+        # An entry that a kill or a full disk cut short has no access time, and would stop JAX from adding any more.
+        for entry in directory.glob("*-cache"):
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(directory)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+
+
+def quieten_orbax() -> None:
+    """When a checkpoint fails, its threads log tracebacks of the same error that the command reports in a line."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    sys.unraisablehook = lambda unraisable: None
+
+
+def carry_out(args: argparse.Namespace) -> None:
+    """Run `args.command`, and turn a user's mistake into a line or two."""
+    quieten_orbax()
+    try:
+        if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
+            it.join_hosts(args.coordinator, args.hosts, args.host_index)
+        else:  # hosts that compile together need a cache that they share, which only the user can name
+            keep_compiled_programs()
+        args.command(args)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Stopped.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,69 @@
+"""Local attention on any device: the queries in tiles, each with only the keys that it sees."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from image_transformer.layers.kernels.dense import attend
+from image_transformer.layers.patterns import Pattern
+
+RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
+SCORE_BYTES = 2**22  # more than this are not computed at once
+
+
+def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
+    """Each tile of queries attends to only the keys that the pattern lets it see."""
+    if pattern is None:
+        return attend(queries, keys, values, None)
+    length, heads = queries.shape[1:3]
+    if length <= pattern.tile:
+        return attend(queries, keys, values, pattern.visible(np.arange(length)[:, None], np.arange(length)))
+    queries, keys, values, visible = in_tiles(queries, keys, values, pattern)
+    tile_bytes = 4 * visible[0].size * heads * len(queries)
+    if tile_bytes * len(visible) <= SCORE_BYTES:
+        return join(attend(queries, keys, values, visible), length)
+    # A tile at a time, with its scores computed again for the gradient, so that they stay in the processor's cache.
+    one_tile = jax.checkpoint(lambda tile: attend(*tile))
+    tiles = (*(x.swapaxes(0, 1) for x in (queries, keys, values)), visible)
+    return join(jax.lax.map(one_tile, tiles).swapaxes(0, 1), length)
+
+
+def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tuple[Array, Array, Array, np.ndarray]:
+    """Each as [batch, tiles, tokens, heads, depth], and the mask, [tiles, queries, keys]."""
+    seen, visible = keys_seen(pattern, queries.shape[1])
+    keys, values = (cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:]) for x in (keys, values))
+    return cut(queries, visible.shape[1]), keys, values, visible
+
+
+@cache
+def keys_seen(pattern: Pattern, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The runs of keys that each tile of queries sees, [tiles, runs], and its mask, [tiles, tile, runs * RUN]."""
+    tile = min(pattern.tile, length)
+    tile += tile % 2  # cuDNN's masks must have even sides
+    seen, masks = [], []
+    for start in range(0, length, tile):
+        queries = np.arange(start, start + tile).clip(max=length - 1)
+        runs = np.arange(max(start - pattern.lookback, 0) // RUN, queries[-1] // RUN + 1)
+        keys = runs[:, None] * RUN + np.arange(RUN)
+        visible = pattern.visible(queries[:, None, None], keys.clip(max=length - 1)) & (keys < length)
+        needed = visible.any((0, 2))
+        seen.append(runs[needed])
+        masks.append(visible[:, needed].reshape(tile, -1))
+    most = max(map(len, seen))
+    return (
+        np.stack([np.pad(runs, (0, most - len(runs))) for runs in seen]),
+        np.stack([np.pad(mask, ((0, 0), (0, most * RUN - mask.shape[1]))) for mask in masks]),
+    )
+
+
+def cut(x: Array, size: int, multiple: int = 1) -> Array:
+    """[batch, tokens, heads, depth] as [batch, blocks, size, heads, depth], padded at the end."""
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (size * multiple)), (0, 0), (0, 0)))
+    return padded.reshape(len(x), -1, size, *x.shape[2:])
+
+
+def join(blocks: Array, length: int) -> Array:
+    return blocks.reshape(len(blocks), -1, *blocks.shape[-2:])[:, :length]

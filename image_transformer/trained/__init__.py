@@ -1,0 +1,1 @@
+"""A trained image model as users hold it."""
