@@ -1,5 +1,6 @@
 """An image experiment from start to end: data, model, training, and a first look at the result."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from image_transformer import devices, hosts
 from image_transformer.config import Config
+from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.layers.kernels.choice import kernel_name
 from image_transformer.measuring.choosing import HeldOut, split_title, unseen
@@ -17,7 +19,7 @@ from image_transformer.trained.run import Run, load
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.trainer import Trainer
 from image_transformer.training.weights import build, count_parameters
-from image_transformer.workflows.fine_tuning import classes_after, take_weights
+from image_transformer.workflows.fine_tuning import starting_point, take_weights
 from image_transformer.workflows.reports import report
 
 
@@ -49,49 +51,43 @@ def fit(
 ) -> HeldOut:
     """Gives the images that were validated on."""
     devices.use_cores()
-    # What a fine-tuning run took from its parent is in its own record by the time that it resumes.
-    tuned = folder.record["data"] if folder.checkpoints.steps() and "init_from" in folder.record else {}
-    parent = load(init_from, kind) if init_from and not tuned else None
-    shape = parent.image_shape if parent else tuple(tuned["image_shape"]) if tuned else None
+    start = starting_point(folder, init_from, kind)
     with hosts.together():
-        dataset = open_dataset(config.data, None if config.data.size else shape)
+        dataset = open_dataset(config.data, None if config.data.size else start.image_shape)
     config = replace(config, data=replace(config.data, source=dataset.source))
-    classes = classes_after(parent, dataset.classes) if parent else tuned.get("classes", dataset.classes)
-    splits = dataset.splits()
+    classes, splits = start.classes_for(dataset.classes), dataset.splits()
     if config.model.conditioning == "class":
         optional = config.model.label_dropout > 0  # an image with no label then has the label "any"
         splits = {
             name: part.numbered(classes, f"the {name} split of {dataset.source}", optional)
             for name, part in splits.items()
         }
-    earlier = (
-        folder.training_hashes() if tuned else parent.folder.training_hashes() if parent else np.empty(0, np.uint64)
-    )
-    title, validation = unseen(earlier, split_title(config.data, dataset, "validation"), splits["validation"])
+    title, validation = unseen(start.hashes, split_title(config.data, dataset, "validation"), splits["validation"])
     validation = validation.spread(config.train.validation_images)
 
     model = build(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)), config.train.seed)
-    facts: dict[str, Any] = {
-        "model_class": kind.__name__,
-        "data": {
-            "fingerprint": dataset.fingerprint,
-            "image_shape": list(dataset.image_shape),
-            "classes": list(classes),
-            "images": {name: len(images) for name, images in splits.items()},
-        },
-    }
-    if parent:
-        take_weights(model, classes, parent)
+    if start.parent:
+        take_weights(model, classes, start.parent)
+    facts = {"model_class": kind.__name__, "data": facts_of(dataset, splits, classes)}
     if init_from:
         facts["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
 
-    with folder.claim(config, facts, np.union1d(splits["train"].hashes, earlier)):
+    with folder.claim(config, facts, np.union1d(splits["train"].hashes, start.hashes)):
         say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
         trainer = Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim")
         if profile:
             trainer.trace(folder.path / "tensorboard")
         trainer.fit(folder)
     return HeldOut(dataset.source, title, validation)
+
+
+def facts_of(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str]) -> dict[str, Any]:
+    return {
+        "fingerprint": dataset.fingerprint,
+        "image_shape": list(dataset.image_shape),
+        "classes": list(classes),
+        "images": {name: len(images) for name, images in splits.items()},
+    }
 
 
 def describe(model: ImageModel) -> str:

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
-from image_transformer.config import Config, OptimizerConfig
+from image_transformer.config import Config, ImageShape, OptimizerConfig
 from image_transformer.errors import require
 from image_transformer.model.image_model import ImageModel
-from image_transformer.trained.run import Run
+from image_transformer.trained.run import Run, load
+from image_transformer.training.folder import RunFolder
 from image_transformer.training.weights import split
 
 
@@ -21,10 +24,31 @@ def defaults_after(parent: Config) -> Config:
     return Config(model=parent.model, optimizer=replace(gentle, kind=rates.kind))
 
 
-def classes_after(parent: Run, found: Sequence[str]) -> Sequence[str]:
-    """A parent with the label "any" can learn new classes, or do without. Any other keeps its own."""
-    known = found and set(found) <= set(parent.classes)
-    return parent.classes if parent.classes and (known or not parent.config.model.label_dropout) else found
+class Start(NamedTuple):
+    """What a run takes over from its parent, if it has one."""
+
+    parent: Run | None = None
+    image_shape: ImageShape | None = None
+    classes: Sequence[str] | None = None  # once they are settled
+    hashes: np.ndarray = np.empty(0, np.uint64)  # of the images that the weights have been trained on
+
+    def classes_for(self, found: Sequence[str]) -> Sequence[str]:
+        """A parent with the label "any" can learn new classes, or do without. Any other keeps its own."""
+        if self.parent and (own := self.parent.classes):
+            known = found and set(found) <= set(own)
+            return own if known or not self.parent.config.model.label_dropout else found
+        return found if self.classes is None else self.classes
+
+
+def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel]) -> Start:
+    """A run that resumes has all of it in its own folder, and no longer needs its parent."""
+    if folder.checkpoints.steps() and "init_from" in folder.record:
+        data = folder.record["data"]
+        return Start(None, tuple(data["image_shape"]), data["classes"], folder.training_hashes())
+    if init_from:
+        parent = load(init_from, kind)
+        return Start(parent, parent.image_shape, hashes=parent.folder.training_hashes())
+    return Start()
 
 
 def take_weights(model: ImageModel, classes: Sequence[str], parent: Run) -> None:
