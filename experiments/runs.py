@@ -72,9 +72,9 @@ class StoredRun(Generic[Config]):
         return partial(on_devices(self.graph, function), self.weights)
 
     def unseen(self, own: np.ndarray, noun: str) -> np.ndarray:
-        """The places of the digests that the run was not trained on."""
+        """The places of the digests that the run has not seen."""
         seen = np.isin(own, self.folder.training_hashes())
-        require(not seen.all(), f"The run was trained on all these {noun}. To score them anyway, use --split train.")
+        require(not seen.all(), f"The run has seen all these {noun}. To score them anyway, use --split train.")
         if seen.any():
-            say(f"The run was trained on {seen.sum():,} of these {noun}, so they are left out.")
+            say(f"The run has seen {seen.sum():,} of these {noun}, so they are left out.")
         return np.flatnonzero(~seen)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import cast
 
-from image_transformer.errors import require
+from image_transformer.errors import UserError, require
 
 
 def in_a_bucket(path: str | os.PathLike[str]) -> bool:
@@ -23,6 +23,16 @@ def location(path: str | os.PathLike[str]) -> Path:
 
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # or new checkpoints would never show
     return cast(Path, epath.Path(path))
+
+
+def text_of(content: bytes, name: object) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"Line {line:,} of {name} is not UTF-8. Save it as that.") from error
+    require("\0" not in text, f"{name} is not text in UTF-8. Save it as that.")
+    return text
 
 
 def cache_root() -> Path:

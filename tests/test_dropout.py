@@ -1,8 +1,14 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
+from tiny import noise, random_run
 
 from image_transformer.layers.dropout import dropout
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import make_step
+from image_transformer.training.weights import split
 
 
 def test_masks_keep_the_mean_and_are_independent():
@@ -16,3 +22,21 @@ def test_masks_keep_the_mean_and_are_independent():
 
     assert correlations(first, first)[1:].max() < 6
     assert correlations(first, second).max() < 6
+
+
+def test_no_two_examples_steps_or_branches_share_a_mask(monkeypatch):
+    keys = []
+
+    def note_keys(x, rate, key):
+        jax.debug.callback(lambda data: keys.extend(map(tuple, data.tolist())), jax.random.key_data(key))
+        return x
+
+    monkeypatch.setattr("image_transformer.layers.transformer.dropout", note_keys)
+    run = random_run("paper_dmol", "small_image", layers=2)
+    (graph, weights), train, optimizer = split(run.model), replace(run.config.train, batch_size=4), run.config.optimizer
+    state, step = initial_state(weights, train, optimizer), make_step(graph, weights, train, optimizer)
+    for number in range(2):
+        state, _ = jax.block_until_ready(step(state, {"images": noise(4)}, number, 2))
+    jax.effects_barrier()
+    branches = (1 + 2) + (1 + 2 * 3)  # the input and the layers, of the encoder and of the decoder
+    assert len(set(keys)) == len(keys) == 2 * 4 * branches

@@ -107,9 +107,9 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
         assert {image.tobytes() for image in run.sample(32, top_p=0.8)} == {image.tobytes() for image in images}
 
 
-def test_relative_positions_make_2d_attention_equivariant_to_translation():
+def test_relative_and_rotary_positions_make_2d_attention_equivariant_to_translation():
     def moved_by_a_block(**changes):
-        run = random_run("paper_2d_dmol", shape=(15, 24, 1), **changes)
+        run = random_run("paper_2d_dmol", shape=(15, 24, 1), rotary=True, **changes)
         image = noise(1, run.image_shape)
         here, there = run.log_probs(np.concatenate([image, np.roll(image, (3, 4), (1, 2))]))
         return np.abs(here[6:12, 8:12] - there[9:15, 12:16]).max()

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import shutil
 from functools import partial
 
 import jax
@@ -13,11 +12,12 @@ from tiny import set_flags, with_random_weights
 from experiments.molecules.__main__ import main
 from experiments.molecules.batches import padded
 from experiments.molecules.config import ModelConfig
-from experiments.molecules.graphs import graph_of, parse
+from experiments.molecules.graphs import Graph, parse
 from experiments.molecules.model import MoleculeModel
 from experiments.molecules.run import MoleculeRun
 from experiments.molecules.table import read_table
 from image_transformer import UserError
+from image_transformer.training.trainer import Trainer
 
 SIZES = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 16, "dropout": 0.0}
 KINDS = {"relations": {}, "none": {"relations": False}, "bonded": {"bonded_only": True}}
@@ -47,9 +47,11 @@ def test_neither_the_numbering_of_atoms_nor_padding_changes_a_prediction(kind):
     expected, read = predict(map(parse, AWKWARD)), list(map(Chem.MolFromSmiles, AWKWARD))
     assert len(set(expected)) == len(AWKWARD)
     for _ in range(5):
+        graphs = [(graph, rng.permutation(len(graph.traits))) for graph in map(parse, AWKWARD)]
+        shuffled = [Graph(g.traits[o], g.amounts[o], g.relations[o][:, o], g.name) for g, o in graphs]
+        np.testing.assert_allclose(predict(shuffled, 23), expected, atol=1e-4)
         renumbered = [Chem.RenumberAtoms(own, rng.permutation(own.GetNumAtoms()).tolist()) for own in read]
         rewritten = [Chem.MolToSmiles(own, canonical=False) for own in renumbered]
-        np.testing.assert_allclose(predict(map(graph_of, renumbered), 23), expected, atol=1e-4)
         np.testing.assert_allclose(predict(map(parse, rewritten), 23), expected, atol=1e-4)
 
 
@@ -63,7 +65,7 @@ def test_what_each_kind_can_tell_apart(kind):
 
 
 def test_bonds_and_paths_pick_the_relations():
-    assert parse("N#CC=CC.O").relations[[0, 2]].tolist() == [[0, 5, 7, 8, 9, 1], [7, 3, 0, 4, 7, 1]]
+    assert parse("CC=CC#N.O").relations[[4, 2]].tolist() == [[9, 8, 7, 5, 0, 1], [7, 4, 0, 3, 7, 1]]
     assert parse("c1ccccc1").relations[0].tolist() == [0, 6, 7, 8, 7, 6]
 
 
@@ -92,13 +94,19 @@ def test_how_a_file_was_saved_changes_nothing(name, tmp_path):
         ("a,CC,nan", "value must be a number"),
         ("a,CC,", "value must be a number"),
         ("a,CC,1,5", "4 cells"),
+        ('a,CC,"1', "quote"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
     (tmp_path / "a.csv").write_text(f'name,smiles,value\n"two\nlines",C,1\n\n{row}\nb,O,2\n')
     with pytest.raises(UserError, match=f"Line 5 of .*{cause}"):
         read_table(tmp_path / "a.csv", "smiles", "value")
+
+
+def test_ways_to_write_a_molecule_that_the_model_cannot_tell_apart_have_one_name():
+    assert {parse(smiles).name for smiles in ("OC", "[CH3:1]O", "[2H]OC", "[13CH3]O")} == {"CO"}
+    assert parse("[H]/N=C/C").name == parse("N=CC").name
 
 
 def write_chains(path, ends="ONFS"):
@@ -133,9 +141,25 @@ def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
     assert score["rmse"] == pytest.approx(np.sqrt(np.mean(errors[table.splits(0)["test"]] ** 2)), abs=1e-3)
     assert score["rmse"] < 0.15 * table.values.std()
 
-    assert MoleculeRun(run).evaluate(data=shutil.copy(data, tmp_path / "moved.csv")) == score
-    assert MoleculeRun(run).evaluate(data=write_chains(data, "ONFSI"))["molecules"] == 20 + 16
+    assert printed("predict", run, "CO", "OC").split()[1:] == [",".join(row.values()) for row in rows[:2]]
+    assert MoleculeRun(run).facts["mean"] == pytest.approx(table.values[table.splits(0)["train"]].mean())
+
+    header, *lines = data.read_text().splitlines()
+    (tmp_path / "sorted.csv").write_text("\n".join([header, *sorted(lines)]))
+    assert MoleculeRun(run).evaluate(data=tmp_path / "sorted.csv") == pytest.approx(score, rel=1e-4)
+    assert MoleculeRun(run).evaluate(data=write_chains(data, "ONFSI"))["molecules"] == 20 + 8
     with pytest.raises(SystemExit, match="has changed since training"):
         molecules("evaluate", run)
     with pytest.raises(SystemExit, match="one column named 'mass', but has: smiles, value"):
         molecules("train", "--data", data, "--out", tmp_path / "other", "--target", "mass")
+
+
+def test_compare_resumes_runs_of_a_given_time(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Trainer, "steps_that_fit", lambda _: 2)
+    settings = {f"model.{name}": value for name, value in SIZES.items()} | {"data.buckets": 1, "train.validations": 1}
+    options = "--data", write_chains(tmp_path / "a.csv"), "--out", tmp_path / "runs", "--minutes", 1, "--splits", 2
+    molecules("compare", *options, *set_flags(settings))
+    table = capsys.readouterr().out
+    assert f"{MoleculeRun(tmp_path / 'runs/no-relations-1').evaluate()['rmse']:.3f})" in table.splitlines()[3]
+    molecules("compare", *options, *set_flags(settings))
+    assert capsys.readouterr().out == table

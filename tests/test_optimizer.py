@@ -50,3 +50,9 @@ def test_muon_takes_the_hidden_matrices_only():
     flags = jax.tree.leaves_with_path(is_hidden_matrix(split(random_run("wavefront").model)[1]))
     hidden = {path[-2].key for path, flag in flags if flag}
     assert hidden == {"query", "key", "value", "combine", "up", "down", "first", "second", "project"}
+
+
+def test_gradients_are_clipped_as_a_whole():
+    config = OptimizerConfig(kind="adam", learning_rate=1, warmup_steps=1, weight_decay=0, clip_norm=0.5)
+    expected = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1, 0.9, config.beta2, 1e-9))
+    np.testing.assert_allclose(updates(make_optimizer(config, 100)), updates(expected), rtol=1e-4)

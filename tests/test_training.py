@@ -92,3 +92,11 @@ def test_training_can_start_from_another_runs_weights(run, config, tmp_path):
     np.testing.assert_array_equal(weights(it.train(still, tmp_path / "a", run.folder.path)), weights(run))
     with pytest.raises(it.UserError, match="do not fit"):
         it.train(with_settings(config, {"model.feed_forward": 8}), tmp_path / "b", run.folder.path)
+
+
+def test_the_image_that_pads_a_batch_does_not_count():
+    run, images = random_run("paper_full_grey"), noise(4, (4, 5, 1))
+    (graph, start), train, optimizer = split(run.model), run.config.train, run.config.optimizer
+    step = make_step(graph, start, train, optimizer)
+    _, loss = step(initial_state(start, train, optimizer), {"images": images}, 0, 1)
+    assert loss == pytest.approx(run.bits(images[:3]).mean(), rel=1e-5)

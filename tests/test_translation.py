@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from flax import nnx
 from PIL import Image
 from tiny import ROOT, set_flags, with_random_weights
 
@@ -20,12 +21,14 @@ from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, ModelConfig, Search
 from experiments.translation.corpus import Corpus, read_lines
 from experiments.translation.model import Translator
+from experiments.translation.plots import plot_cross_attention
 from experiments.translation.run import TranslationRun
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import END, PAD, padded
 from image_transformer import UserError, devices
 from image_transformer.config_file import layered
 from image_transformer.training.batches import Batches
+from image_transformer.training.folder import RunFolder
 from image_transformer.training.state import outline_state
 from image_transformer.training.step import make_step
 from image_transformer.training.weights import outline
@@ -74,6 +77,7 @@ def test_a_beam_of_one_is_greedy():
         targets[:, place] = 1 + logits(targets)[:, place, 1:].argmax(-1)
     expected = [[*row[: [*row[:-1], END].index(END)], END] for row in targets.tolist()]
     assert searched(model, sources, Search(beams=1)) == expected
+    assert max(map(len, expected)) > 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -117,6 +121,7 @@ SAVED = {
     "marked.en": "\ufeffA dog.\n\nGrün too".encode(),
     "tab.en": "A\tdog. \n \nGru\u0308n\rtoo\n".encode(),
     "breaks.en": "A\u2028dog.\n\nGrün\x85too\n".encode(),
+    "mac.en": "A dog.\r\rGrün too\r".encode(),
     "zipped.en.gz": gzip.compress("A dog.\n\nGrün too\n".encode()),
 }
 
@@ -142,14 +147,17 @@ def test_bad_text_is_named(tmp_path):
         read_lines(tmp_path / "cut.gz")
 
 
-def test_held_out_pairs_are_never_trained_on(tmp_path):
+def test_held_out_sentences_are_never_trained_on(tmp_path):
     pairs = [(f"in {n}", f"out {n}") for n in range(40)]
-    write_text(tmp_path, "train", pairs * 2)
+    others = [(source, "another") for source, _ in pairs]
+    write_text(tmp_path, "train", pairs + others)
+    write_text(tmp_path, "train.lowercased", pairs)
     write_text(tmp_path, "dev", pairs[:3])
     corpus = Corpus(DataConfig(str(tmp_path)))
     splits = corpus.splits()
     assert (splits["validation"], len(splits["test"]), corpus.read("test")) == (pairs[:3], 2, splits["test"])
-    assert sorted(splits["train"] + 2 * (splits["validation"] + splits["test"])) == sorted(pairs * 2)
+    held_out = dict(splits["validation"] + splits["test"])
+    assert splits["train"] == [pair for pair in pairs + others if pair[0] not in held_out]
     write_text(tmp_path, "test_a", pairs[:1])
     write_text(tmp_path, "test_b", pairs[1:2])
     with pytest.raises(UserError, match="Name one of test_a, test_b"):
@@ -208,7 +216,7 @@ def test_it_learns_a_language(trained, tmp_path, capsys):
     assert printed["bleu"] > 90
     assert (printed["split"], printed["sentences"]) == ("test", 38)
     write_text(tmp_path, "test", [("cat red big dog", "Hund groß rot Katze")])
-    with pytest.raises(SystemExit, match="trained on all these pairs"):
+    with pytest.raises(SystemExit, match="has seen all these sentences"):
         translation("evaluate", trained, "--data", tmp_path)
 
 
@@ -222,7 +230,19 @@ def test_every_line_gets_one_line(trained, monkeypatch, capsys):
     assert (len(written), written[-1], last) == (6, "Hund groß grün", "")
     run = TranslationRun(trained)
     assert run.translate([]) == []
+    stretches = run.subwords.in_stretches(run.subwords.encode(["猫" * 9])[0], 9)
+    assert "".join(map(run.subwords.decode, stretches)) == "猫" * 9
     assert run.subwords.decode(run.subwords.encode(lines)[4]) == lines[4]
+
+
+def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):
+    copy = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
+    shutil.rmtree(copy.path / "checkpoints/500")
+    translation("train", copy.config_file, "--out", copy.path)
+    assert copy.checkpoints.notes(500)["checksums"] == RunFolder(trained).checkpoints.notes(500)["checksums"]
+    (tmp_path / "a.en").write_text("red cat\n\n")
+    translation("translate", copy.path, "--data", tmp_path / "a.en", "--out", tmp_path / "new/a.de")
+    assert (tmp_path / "new/a.de").read_text() == "Katze rot\n\n"
 
 
 def test_the_cross_attention_follows_the_words(trained, tmp_path):
@@ -231,7 +251,10 @@ def test_the_cross_attention_follows_the_words(trained, tmp_path):
     np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-5)
     assert weights[0].mean(0)[:4].argmax(-1).tolist() == [3, 2, 1, 0]
     translation("attention", trained, "$^{", "--out", tmp_path / "a.png")
-    assert np.asarray(Image.open(tmp_path / "a.png")).std() > 0
+    assert Image.open(tmp_path / "a.png").format == "PNG"
+    np.testing.assert_allclose(
+        plot_cross_attention(source, target, weights).axes[0].images[0].get_array(), weights[0].mean(0)
+    )
 
 
 @pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
@@ -242,4 +265,6 @@ def test_the_papers_models_have_their_sizes_and_lower_for_cuda(name, millions, a
     batch = devices.from_hosts(Rows([([2] * 21, [3] * 9)], config.data.length, 1)[np.zeros(2, int)])
     state = outline_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
-    assert "bf16" in step.lower(lowering_platforms=("cuda",)).as_text()
+    search = jax.jit(lambda w, sources: beam_search(nnx.merge(graph, w), sources, jnp.full(4, 9), 9, Search()))
+    for traced in (step, search.trace(weights, padded(SOURCES, 7))):
+        assert "bf16" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -14,7 +14,11 @@ from image_transformer.config_file import replace
 from image_transformer.errors import require
 
 SCORES = "RMSE {rmse:.3f} and MAE {mae:.3f} on {molecules:,} molecules ({split}), at step {step:,}"
-VARIANTS = {"relations": {}, "no-relations": {"model.relations": False}, "bonded-only": {"model.bonded_only": True}}
+VARIANTS = {
+    "relations": {"model.relations": True, "model.bonded_only": False},
+    "no-relations": {"model.relations": False, "model.bonded_only": False},
+    "bonded-only": {"model.relations": True, "model.bonded_only": True},
+}
 
 
 def config_of(args: argparse.Namespace) -> Config:

@@ -1,6 +1,7 @@
 """The settings of a molecule experiment. The defaults suit a thousand molecules on a laptop."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from image_transformer.config import OptimizerConfig, TrainConfig, TransformerConfig, require_at_least
 from image_transformer.errors import require
@@ -32,6 +33,7 @@ class ModelConfig(TransformerConfig):
     token_shift: bool = False
     macaron: bool = False
     dropout: float = 0.1
+    precision: Literal["mixed", "float32"] = "float32"  # bfloat16 would round the predictions
 
     def __post_init__(self) -> None:
         super().__post_init__()

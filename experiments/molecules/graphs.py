@@ -22,7 +22,7 @@ class Graph(NamedTuple):
     traits: np.ndarray  # [atoms, TRAITS]
     amounts: np.ndarray  # [atoms, AMOUNTS]: each atom's share of log P, refractivity and polar surface
     relations: np.ndarray  # [atoms, atoms]
-    name: str  # canonical, and without the stereochemistry that the model cannot see
+    name: str  # its canonical SMILES
 
 
 def parse(smiles: str) -> Graph:
@@ -38,9 +38,23 @@ def parse(smiles: str) -> Graph:
     raise UserError(f"{text!r} is not a molecule: {problems[0].Message()}" if problems else f"{text!r} is not a SMILES")
 
 
+def rewritten(molecule: Chem.Mol) -> Chem.Mol:
+    """In canonical form, without the stereochemistry, isotopes and atom maps that the model cannot see."""
+    for atom in molecule.GetAtoms():
+        atom.SetAtomMapNum(0)
+    result = Chem.MolFromSmiles(Chem.MolToSmiles(molecule, isomericSmiles=False))
+    require(result, "RDKit cannot read its own SMILES of this molecule")
+    return result
+
+
 def graph_of(molecule: Chem.Mol) -> Graph:
+    require(
+        (count := molecule.GetNumHeavyAtoms()) <= MOST_ATOMS,
+        f"a molecule may have {MOST_ATOMS} heavy atoms, not {count:,}",
+    )
+    # The first rewriting drops hydrogens that only marked an isotope or a side, and the second fixes the order.
+    molecule = rewritten(rewritten(molecule))
     count, rings = molecule.GetNumAtoms(), molecule.GetRingInfo()
-    require(count <= MOST_ATOMS, f"a molecule may have {MOST_ATOMS} heavy atoms, not {count:,}")
     traits = [
         (
             atom.GetAtomicNum(),
@@ -66,5 +80,5 @@ def graph_of(molecule: Chem.Mol) -> Graph:
         np.clip(traits, 0, np.array(list(TRAITS.values())) - 1).astype(np.int16),
         (amounts / [0.5, 5, 20]).astype(np.float32),  # each to about 1
         relations,
-        Chem.MolToSmiles(molecule, isomericSmiles=False),
+        Chem.MolToSmiles(molecule),
     )

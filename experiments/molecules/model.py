@@ -9,7 +9,7 @@ from jax import Array
 from experiments.molecules.config import ModelConfig
 from experiments.molecules.graphs import AMOUNTS, BONDED, TRAITS, UNCONNECTED
 from image_transformer.layers.layout import Layout
-from image_transformer.layers.linear import linear
+from image_transformer.layers.linear import in_float32, linear
 from image_transformer.layers.transformer import Transformer
 
 TYPICAL_ATOMS = 16
@@ -46,7 +46,7 @@ class MoleculeModel(nnx.Module):
         # Some properties grow with a molecule, and some do not.
         total = x.astype(jnp.float32).sum(1, where=real[..., None])
         pooled = jnp.concatenate([total / TYPICAL_ATOMS, total / batch["atoms"][:, None]], -1)
-        return self.output(jax.nn.silu(self.pooled(pooled)))[:, 0].astype(jnp.float32)
+        return in_float32(self.output, jax.nn.silu(self.pooled(pooled)))[:, 0]
 
     def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
         return jnp.square(self(batch, key) - batch["targets"])

@@ -12,9 +12,10 @@ from experiments.molecules.batches import Molecules, padded
 from experiments.molecules.config import Config
 from experiments.molecules.graphs import Graph, parse
 from experiments.molecules.model import MoleculeModel
-from experiments.molecules.table import Table, read_table
-from experiments.runs import StoredRun, fingerprint, fit
+from experiments.molecules.table import read_table
+from experiments.runs import StoredRun, fit
 from image_transformer.batching import by_length
+from image_transformer.data.dataset import SPLITS
 from image_transformer.errors import require
 from image_transformer.messages import say
 from image_transformer.training.buckets import padded_lengths
@@ -43,7 +44,7 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
 
     # Rounded, so that another machine's sums count as the same run's.
     facts = {
-        "fingerprint": fingerprint_of(table),
+        "fingerprint": table.fingerprint,
         "mean": float(f"{mean:.12g}"),
         "deviation": float(f"{deviation:.12g}"),
     }
@@ -54,13 +55,9 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
         partial(MoleculeModel, config.model),
         (examples(training), examples(validation)),
         "error_per_variance",
-        table.digests[training],
+        table.digests[np.append(training, validation)],  # validation chooses the checkpoint
     )
     return MoleculeRun(out)
-
-
-def fingerprint_of(table: Table) -> str:
-    return fingerprint(table.digests, table.values)
 
 
 class MoleculeRun(StoredRun[Config]):
@@ -83,18 +80,18 @@ class MoleculeRun(StoredRun[Config]):
         return predictions * self.facts["deviation"] + self.facts["mean"]
 
     def evaluate(self, split: str = "test", data: str | None = None) -> dict[str, Any]:
-        """Data other than the run's own is taken whole."""
+        """Data other than the run's own is taken whole, less what the run has seen."""
+        require(split in SPLITS, f"The split is one of {', '.join(SPLITS)}, not {split!r}.")
         own = self.config.data
         table = read_table(data or own.source, own.smiles, own.target)
-        if fingerprint_of(table) == self.facts["fingerprint"]:
-            splits = table.splits(own.split_seed)
-            require(split in splits, f"The split is one of {', '.join(splits)}, not {split!r}.")
-            rows = splits[split]
+        if table.fingerprint == self.facts["fingerprint"]:
+            rows = table.splits(own.split_seed)[split]
         else:
             require(
                 data, f"{own.source} has changed since training. To score all that is new in it, name it with --data."
             )
-            split, rows = "all", self.unseen(table.digests, "molecules")
+            rows = np.arange(len(table.graphs)) if split == "train" else self.unseen(table.digests, "molecules")
+            split = "all"
         errors = self.predict_graphs([table.graphs[n] for n in rows]) - table.values[rows]
         scores = {"rmse": float(np.sqrt(np.square(errors).mean())), "mae": float(np.abs(errors).mean())}
         return scores | {"split": split, "molecules": len(rows), "target": table.target, "step": self.step}

@@ -4,14 +4,16 @@ import csv
 import io
 import math
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from experiments.molecules.graphs import Graph, parse
-from experiments.runs import digests
+from experiments.runs import digests, fingerprint
 from image_transformer.errors import UserError, require
+from image_transformer.files import text_of
 
 
 class Table(NamedTuple):
@@ -23,6 +25,11 @@ class Table(NamedTuple):
     @property
     def digests(self) -> np.ndarray:
         return digests(graph.name.encode() for graph in self.graphs)
+
+    @property
+    def fingerprint(self) -> str:
+        order = np.lexsort((self.values, self.digests))
+        return fingerprint(self.digests[order], self.values[order])
 
     def splits(self, seed: int) -> dict[str, np.ndarray]:
         """The rows of a random 80, 10 and 10% of the different molecules, whatever order the file has them in."""
@@ -59,27 +66,26 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
 
 def rows_from_header(path: Path, name: str) -> list[tuple[int, list[str]]]:
     """Each row that is not blank, with its line. The header is the first with this name, and shows the delimiter."""
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8. Save it as that.") from error
+    text = text_of(path.read_bytes(), path)
     for delimiter in ",;\t":
-        rows = list(numbered_rows(text, delimiter, path))
-        for place, (_, row) in enumerate(rows):
-            if name.lower() in map(str.lower, row):
-                return rows[place:]
+        cells = (cell.strip(' "') for line in text.lower().splitlines() for cell in line.split(delimiter))
+        if name.lower() in cells:
+            rows = numbered_rows(text, delimiter, path)
+            if found := list(dropwhile(lambda row: name.lower() not in map(str.lower, row[1]), rows)):
+                return found
     raise UserError(f"{path} has no column named {name}. Name the SMILES column with --smiles.")
 
 
 def numbered_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 1
+    """Strictly, or a quote that is never closed would swallow the rows after it."""
+    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"Line {line:,} of {path}: {error}.") from error
+        raise UserError(f"Line {line:,} of {path}: a quote is out of place ({error}).") from error
 
 
 def column(header: list[str], name: str, path: Path) -> int:
@@ -93,5 +99,5 @@ def number(cell: str, name: str) -> float:
         value = float(cell.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         value = math.nan
-    require(math.isfinite(value), f"{name} must be a number such as -1.5, not {cell!r}")
+    require(math.isfinite(value) and "_" not in cell, f"{name} must be a number such as -1.5, not {cell!r}")
     return value

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from experiments.command_line import CommandLine, config_from
 from experiments.translation.config import Config, Search
 from image_transformer.commands.options import figure_path
 from image_transformer.errors import require
-from image_transformer.files import write_whole
+from image_transformer.files import text_of, write_whole
 from image_transformer.messages import say
 
 SCORES = """{bleu:.2f} BLEU on {sentences:,} sentences ({split}), at step {step:,}: {signature}
@@ -36,14 +37,14 @@ def evaluate(args: argparse.Namespace) -> None:
 
 def translate(args: argparse.Namespace) -> None:
     """Write one line of translation for each line of text."""
-    require(
-        not (args.file and args.out and args.out.resolve() == args.file.resolve()), "--out would overwrite the text."
-    )
+    if args.out:
+        require(not args.data or args.out.resolve() != args.data.resolve(), "--out would overwrite the text.")
+        require(not args.out.is_dir() and args.out.suffix != ".gz", f"--out is a plain text file, not {args.out}.")
     from experiments.translation.corpus import lines_in, read_lines
     from experiments.translation.run import TranslationRun
 
     run = TranslationRun(args.run)
-    lines = read_lines(args.file) if args.file else lines_in(sys.stdin.buffer.read(), "the input")
+    lines = read_lines(args.data) if args.data else lines_in(sys.stdin.buffer.read(), "the input")
     if args.out:
         args.out.parent.mkdir(parents=True, exist_ok=True)
     text = "".join(f"{line}\n" for line in run.translate(lines, Search(args.beams, args.length_penalty)))
@@ -59,7 +60,8 @@ def attention(args: argparse.Namespace) -> None:
     from experiments.translation.run import TranslationRun
     from image_transformer.plots.canvas import save_figure
 
-    save_figure(plot_cross_attention(*TranslationRun(args.run).cross_attention(args.sentence)), args.out)
+    sentence = text_of(os.fsencode(args.sentence), "the sentence")
+    save_figure(plot_cross_attention(*TranslationRun(args.run).cross_attention(sentence)), args.out)
     say(f"Wrote {args.out}.")
 
 
@@ -71,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--target", metavar="LANGUAGE", help="(default: de)")
 
     evaluating, translating = line.evaluating(evaluate, split="test"), line.on_a_run(translate)
-    translating("file", nargs="?", type=Path, metavar="FILE", help="(default: standard input)")
+    translating("--data", type=Path, metavar="FILE", help="(default: standard input)")
     translating("--out", type=Path, metavar="FILE", help="(default: standard output)")
     for add in (evaluating, translating):
         add("--beams", type=int, default=Search().beams, metavar="N", help="1 is greedy (default: %(default)s)")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from experiments.translation.subwords import PAD, padded
+from experiments.translation.subwords import PAD, Tokens, padded
 from image_transformer.training.buckets import padded_lengths
 
-Encoded = list[tuple[list[int], list[int]]]  # sources and their targets
+Encoded = list[tuple[Tokens, Tokens]]  # sources and their targets
 
 
 class Rows:

@@ -42,6 +42,7 @@ class ModelConfig(TransformerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, "model", self, "encoder_layers")
+        require(self.relative_distance or self.positions != "relative", "Relative positions need a distance above 0.")
         require_fraction("model", self, "label_smoothing")
 
 

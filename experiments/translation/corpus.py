@@ -10,11 +10,12 @@ import numpy as np
 
 from experiments.runs import digests
 from experiments.translation.config import DataConfig
-from image_transformer.data.dataset import SPLIT_NAMES
 from image_transformer.errors import UserError, require
+from image_transformer.files import text_of
 from image_transformer.messages import say
 
 Pairs = list[tuple[str, str]]
+STARTS = {"train": ("train",), "validation": ("val", "dev", "newsdev"), "test": ("test", "newstest")}
 MOST_CARVED = 1000  # pairs for a held-out split that the data lacks
 
 
@@ -24,13 +25,10 @@ def tidy(sentence: str) -> str:
 
 
 def lines_in(content: bytes, name: str) -> list[str]:
-    """Only a line feed ends a line: corpora hold other line breaks inside their sentences."""
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"Line {line:,} of {name} is not UTF-8. Save it as that.") from error
-    return list(map(tidy, text.removesuffix("\n").split("\n"))) if text else []
+    """Where there are line feeds, nothing else ends a line: corpora hold other breaks inside their sentences."""
+    text = text_of(content, name)
+    end = "\n" if "\n" in text else "\r"
+    return list(map(tidy, text.removesuffix(end).split(end))) if text else []
 
 
 def read_lines(path: Path) -> list[str]:
@@ -41,8 +39,9 @@ def read_lines(path: Path) -> list[str]:
     return lines_in(content, str(path))
 
 
-def pair_digests(pairs: Pairs) -> np.ndarray:
-    return digests("\n".join(pair).encode() for pair in pairs)
+def source_digests(pairs: Pairs) -> np.ndarray:
+    """A sentence with several translations counts as one."""
+    return digests(source.encode() for source, _ in pairs)
 
 
 class Parts(Protocol):
@@ -97,22 +96,23 @@ class TfdsSplits:
 
 
 class Corpus:
-    """A part whose name starts with train, val, dev or test belongs to that split."""
+    """A part is in the split of its own name. Failing that, all parts whose names start like the split's are."""
 
     def __init__(self, config: DataConfig) -> None:
         self.source = config.source
         self.parts: Parts = TfdsSplits(config) if config.source.startswith("tfds:") else TextFiles(config)
 
     def names_in(self, split: str) -> list[str]:
-        starts = tuple(start for start, own in (SPLIT_NAMES | {"dev": "validation"}).items() if own == split)
-        return [name for name in self.parts.names if name.lower().startswith(starts)]
+        alike = [name for name in self.parts.names if name.lower().startswith(STARTS.get(split, ()))]
+        return [name for name in alike if name.lower() in (split, *STARTS[split])] or alike
 
     def splits(self) -> dict[str, Pairs]:
-        """A missing held-out split is carved out of the training pairs. No held-out pair is trained on."""
-        names = {split: self.names_in(split) for split in ("train", "validation", "test")}
+        """A missing held-out split is carved out of the training pairs. No held-out source is trained on."""
+        names = {split: self.names_in(split) for split in STARTS}
         require(names["train"], f"{self.source} has no training text, such as train.en and train.de.")
+        say("; ".join(f"{split}: {', '.join(own)}" for split, own in names.items() if own) + ".")
         splits = {split: [pair for name in own for pair in self.parts.read(name)] for split, own in names.items()}
-        own, held_out = pair_digests(splits["train"]), pair_digests(splits["validation"] + splits["test"])
+        own, held_out = source_digests(splits["train"]), source_digests(splits["validation"] + splits["test"])
         for split in ("validation", "test"):
             if not splits[split]:
                 unused = np.flatnonzero(~np.isin(own, held_out))

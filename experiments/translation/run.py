@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from experiments.runs import StoredRun, fingerprint, fit
+from experiments.runs import StoredRun, digests, fingerprint, fit
 from experiments.translation.batches import Encoded, Rows
 from experiments.translation.bleu import bleu_scores
-from experiments.translation.config import Config, Search
-from experiments.translation.corpus import Corpus, Pairs, pair_digests, tidy
+from experiments.translation.config import Config, DataConfig, Search
+from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
 from experiments.translation.model import Translator
 from experiments.translation.search import beam_search
-from experiments.translation.subwords import PAD, Subwords, padded
+from experiments.translation.subwords import PAD, Subwords, Tokens, padded
 from image_transformer import devices
 from image_transformer.batching import by_length
 from image_transformer.errors import require
@@ -34,29 +34,37 @@ def train(config: Config, out: str | Path) -> "TranslationRun":
     require(data.source, "Name the text with --data.")
     if not data.source.startswith("tfds:"):
         data = replace(data, source=str(Path(data.source).expanduser().resolve()))
-    splits = Corpus(data).splits()
-    require(any(map(all, splits["train"])), f"{data.source} has too few different pairs to train on.")
     # A run keeps its vocabulary, whatever another version of the library would learn.
-    kept = folder.checkpoints.steps() and (folder.path / SUBWORDS).exists()
-    subwords = (
-        Subwords((folder.path / SUBWORDS).read_bytes()) if kept else Subwords.learn(splits["train"], data.vocabulary)
-    )
-    training, validation = (usable(splits[name], subwords, data.length, name) for name in ("train", "validation"))
-    say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
-
-    own = {name: pair_digests(pairs) for name, pairs in splits.items()}
-    facts = {"fingerprint": fingerprint(own["train"], own["validation"]), "longest": max(len(s) for s, _ in training)}
+    kept = Subwords.read(folder.path / SUBWORDS) if folder.checkpoints.steps() else None
+    subwords, examples, facts, sources = prepared(data, kept)
+    make_model, files = partial(Translator, config.model, len(subwords), data.length), {SUBWORDS: subwords.stored}
     fit(
         folder,
         replace(config, data=data),
         {"translation": facts},
-        partial(Translator, config.model, len(subwords), data.length),
-        (Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)),
+        make_model,
+        examples,
         "nats_per_token",
-        own["train"],
-        {SUBWORDS: subwords.stored},
+        sources,
+        files,
     )
     return TranslationRun(out)
+
+
+def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tuple[Rows, Rows], dict, np.ndarray]:
+    """The vocabulary, the examples, the run's facts and the training sources' digests. The text itself is let go."""
+    splits = Corpus(data).splits()
+    require(any(map(all, splits["train"])), f"{data.source} has too few different pairs to train on.")
+    subwords = subwords or Subwords.learn(splits["train"], data.vocabulary)
+    names = "train", "validation"
+    training, validation = (usable(splits[name], subwords, data.length, name) for name in names)
+    say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
+    facts = {
+        "fingerprint": fingerprint(*(digests("\n".join(pair).encode() for pair in splits[name]) for name in names)),
+        "longest": max(len(source) for source, _ in training),
+    }
+    examples = Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)
+    return subwords, examples, facts, source_digests(splits["train"])
 
 
 def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded:
@@ -75,7 +83,7 @@ class TranslationRun(StoredRun[Config]):
         self.searches: dict[Search, Any] = {}
 
     def make_model(self, rngs: nnx.Rngs) -> Translator:
-        self.subwords = Subwords((self.folder.path / SUBWORDS).read_bytes())
+        self.subwords = Subwords.read(self.folder.path / SUBWORDS)
         return Translator(self.config.model, len(self.subwords), self.config.data.length, rngs)
 
     def translate(self, lines: list[str], search: Search = USUAL) -> list[str]:
@@ -88,7 +96,7 @@ class TranslationRun(StoredRun[Config]):
         texts = map(self.subwords.decode, self.search([stretch for own in stretches for stretch in own], search))
         return [tidy(" ".join(next(texts) for _ in own)) for own in stretches]
 
-    def search(self, sources: list[list[int]], search: Search = USUAL) -> list[list[int]]:
+    def search(self, sources: list[Tokens], search: Search = USUAL) -> list[list[int]]:
         """A translation has at most twice its source's subwords, and ten more."""
         search.check()
         longest, found = self.config.data.length, dict[int, list[int]]()
@@ -110,8 +118,8 @@ class TranslationRun(StoredRun[Config]):
     def evaluate(self, split: str = "test", data: str | None = None, search: Search = USUAL) -> dict[str, Any]:
         pairs = Corpus(replace(self.config.data, source=data or self.config.data.source)).read(split)
         require(pairs, f"The {split} split is empty.")
-        if split != "train":
-            pairs = [pairs[n] for n in self.unseen(pair_digests(pairs), "pairs")]
+        if not split.lower().startswith("train"):
+            pairs = [pairs[n] for n in self.unseen(source_digests(pairs), "sentences")]
         sources, references = map(list, zip(*pairs, strict=True))
         scores = bleu_scores(self.translate(sources, search), references, self.config.data.target_language)
         return scores | {"split": split, "sentences": len(pairs), "step": self.step, **search._asdict()}

@@ -1,12 +1,17 @@
 """One vocabulary of subwords for both languages, by SentencePiece's byte-pair encoding."""
 
 import io
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import sentencepiece
 
 from experiments.translation.corpus import Pairs, tidy
 from image_transformer.errors import UserError
+
+Tokens = Sequence[int]
 
 PAD, END = 0, 1  # END also stands before a translation's first subword
 MOST_PAIRS = 500_000  # that a vocabulary is learned from
@@ -15,6 +20,13 @@ MOST_PAIRS = 500_000  # that a vocabulary is learned from
 class Subwords:
     def __init__(self, stored: bytes) -> None:
         self.stored, self.processor = stored, sentencepiece.SentencePieceProcessor(model_proto=stored)
+
+    @classmethod
+    def read(cls, path: Path) -> "Subwords":
+        try:
+            return cls(path.read_bytes())
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged.") from error
 
     @classmethod
     def learn(cls, pairs: Pairs, size: int) -> "Subwords":
@@ -41,33 +53,35 @@ class Subwords:
     def __len__(self) -> int:
         return len(self.processor)
 
-    def encode(self, sentences: list[str]) -> list[list[int]]:
-        """Each ends with END."""
-        return self.processor.encode(sentences, add_eos=True)
+    def encode(self, sentences: list[str]) -> list[Tokens]:
+        """Each ends with END. As lists, a large corpus's would take ten times the memory."""
+        chunks = (sentences[start : start + 10_000] for start in range(0, len(sentences), 10_000))
+        return [array("i", tokens) for chunk in chunks for tokens in self.processor.encode(chunk, add_eos=True)]
 
-    def decode(self, tokens: list[int]) -> str:
-        return tidy(self.processor.decode(tokens))
+    def decode(self, tokens: Tokens) -> str:
+        return tidy(self.processor.decode(list(tokens)))
 
-    def spelled(self, tokens: list[int]) -> list[str]:
-        return self.processor.id_to_piece(tokens)
+    def spelled(self, tokens: Tokens) -> list[str]:
+        return self.processor.id_to_piece(list(tokens))
 
-    def in_stretches(self, tokens: list[int], longest: int) -> list[list[int]]:
+    def in_stretches(self, tokens: Tokens, longest: int) -> list[Tokens]:
         """A line in stretches of at most this length, each with its END. An empty line has none.
 
-        A cut falls after a sentence if it can, and otherwise between words.
+        A cut falls after a sentence if it can, and otherwise between words, or at least between characters.
         """
-        tokens, spelled, stretches, start = tokens[:-1], self.spelled(tokens), [], 0
+        tokens, spelled, stretches, start = tokens[:-1], self.spelled(tokens), list[Tokens](), 0
         while start < len(tokens):
             end = min(start + longest - 1, len(tokens))
             if end < len(tokens):
-                words = [n for n in range(start + 1, end + 1) if spelled[n].startswith("▁")]
-                end = max([n for n in words if spelled[n - 1][-1] in ".!?"] or words or [end])
+                characters = [n for n in range(start + 1, end + 1) if not "<0x80>" <= spelled[n] <= "<0xBF>"]
+                words = [n for n in characters if spelled[n].startswith("▁")]
+                end = max([n for n in words if spelled[n - 1][-1] in ".!?"] or words or characters or [end])
             stretches.append([*tokens[start:end], END])
             start = end
         return stretches
 
 
-def padded(sentences: list[list[int]], length: int) -> np.ndarray:
+def padded(sentences: list[Tokens], length: int) -> np.ndarray:
     tokens = np.full((len(sentences), length), PAD, np.int32)
     for row, sentence in zip(tokens, sentences, strict=True):
         row[: len(sentence)] = sentence

@@ -14,7 +14,7 @@ import numpy as np
 import tomli_w
 
 from image_transformer import devices, hosts
-from image_transformer.config_file import flatten, read_toml, replace, settings_of, tables_of
+from image_transformer.config_file import flatten, layered, settings_of, tables_of
 from image_transformer.errors import UserError, require
 from image_transformer.files import in_a_bucket, location, write_whole
 from image_transformer.training.checkpoints import Checkpoints, best_step
@@ -134,7 +134,7 @@ class RunFolder:
     def require_same(self, config: Any, facts: dict[str, Any]) -> None:
         record = self.record
         # Read as `load` reads it, so that a setting which is newer than the run does not count as a change.
-        stored = tables_of(replace(type(config)(), read_toml(self.config_file)))
+        stored = tables_of(layered(type(config)(), self.config_file))
         before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in facts}))
         now = dict(flatten(tables_of(config))) | dict(flatten(facts))
         changed = [
