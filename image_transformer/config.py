@@ -50,9 +50,14 @@ class TransformerConfig:
             f"model.heads ({self.heads}) must be a multiple of model.key_value_heads ({self.key_value_heads}).",
         )
         require(
-            not self.rotary or self.head_size % 4 == 0,
+            not self.rotates or self.head_size % 4 == 0,
             f"model.rotary needs a model.head_size that is a multiple of 4, not {self.head_size}.",
         )
+
+    @property
+    def rotates(self) -> bool:
+        """Relative terms take the place of rotary positions: a turned query would make them absolute."""
+        return self.rotary and not self.relative_distance
 
 
 @dataclass(frozen=True)

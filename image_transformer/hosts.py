@@ -1,6 +1,5 @@
 """Several processes as one program. Every host runs the same calls in the same order; the first one writes."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,14 +33,6 @@ def join_hosts(coordinator: str | None = None, count: int | None = None, index: 
     except ValueError as error:
         raise UserError(f"JAX found no cluster: {error} Give --coordinator, --hosts and --host-index.") from error
     messages.muted = not is_first()
-    # On CPUs the first collective announces itself on standard output, which is for results alone.
-    results = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        bool(largest(False))
-    finally:
-        os.dup2(results, 1)
-        os.close(results)
 
 
 def is_first() -> bool:

@@ -1,10 +1,13 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 # Set before JAX starts, and inherited by the commands that tests launch. Tiny models spend their time compiling.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+if version("jaxlib").startswith("0.10."):  # its older code generator compiles twice as fast
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest

@@ -95,7 +95,7 @@ def test_python_calls_refuse_other_arrays(run):
 
 def test_the_quickstart(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    call("train", "--steps", 2, "--set", "train.validation_images=4", *set_flags(TINY))
+    call("train", "--steps", 2, "--set", "train.validation_images=4", "--set", "data.size=8", *set_flags(TINY))
     printed = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert "bits/dim on 4 images (photos, split validation)" in printed["Model"]
     assert 2 < float(printed["PNG"].split()[0]) < 8

@@ -65,8 +65,8 @@ def test_devices_hosts_and_ways_to_save_memory_change_no_result(run, tmp_path, s
     processes = [train("one", 1, "plain"), train("eight", 8), *(train("hosts", 2, address, "2", i) for i in "01")]
     printed = [process.communicate(timeout=400) for process in processes]
     assert [process.returncode for process in processes] == [0] * 4, printed
-    assert printed[2][0].startswith("Model:")
-    assert not printed[3][0]
+    assert "Model:" in printed[2][0]
+    assert "Model:" not in printed[3][0]
     for kind in KINDS:
         for name in ("eight", "hosts"):
             for split_name in ("train", "validation"):
@@ -100,7 +100,9 @@ def test_a_signal_to_one_host_saves_and_stops_both(run, tmp_path, start):
     while first.poll() is None and not read_metrics(tmp_path):
         time.sleep(0.02)
     second.terminate()
-    said = [host.communicate(timeout=60)[1].splitlines()[-1] for host in (first, second)]
+    printed, errors = zip(*(host.communicate(timeout=60) for host in (first, second)), strict=True)
+    assert printed == ("", "")
+    said = [error.splitlines()[-1] for error in errors]
     step = it.load(tmp_path, checkpoint="latest").step
     assert said == [f"Stopped and saved at step {step:,}. The same command resumes."] * 2
 

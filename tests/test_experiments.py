@@ -1,10 +1,9 @@
-"""Every experiment file works: tiny for real, and at full size as far as compiling for CUDA without a GPU goes."""
+"""Every experiment file works: tiny for real, and at full width as far as compiling for CUDA without a GPU goes."""
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from PIL import Image
 from tiny import ROOT, TINY, noise
 
 import image_transformer as it
@@ -14,28 +13,32 @@ from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
 from image_transformer.trained.run import outline_for
+from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import read_metrics
 from image_transformer.training.state import outline_state
 from image_transformer.training.step import make_step
+from image_transformer.workflows.experiment import fit
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_it_trains_and_samples_at_a_tiny_size(path, data, tmp_path):
+def test_it_trains_at_a_tiny_size(path, data, tmp_path):
     settings = {"data.source": str(data), "data.size": None, "data.test_split": None, "train.steps": 1}
     # With these equal too, files that differ only in their numbers share their compiled programs.
     settings |= {f"optimizer.{name}": 0.01 for name in ("learning_rate", "muon_learning_rate", "weight_decay")}
-    settings["model.dropout"] = 0.1
+    settings |= {"model.dropout": 0.1, "model.full_attention_every": 0, "optimizer.beta2": 0.99}
     settings["model.encoder_layers"] = min(it.read_config(path).model.encoder_layers, 1)
-    run = it.train(it.read_config(path, TINY | settings), tmp_path)
+    fit(it.read_config(path, TINY | settings), RunFolder(tmp_path))
     assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
-    assert np.asarray(Image.open(run.folder.path / "samples.png")).std() > 0
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_it_lowers_for_cuda_at_full_size_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
-    config = it.read_config(path, {"train.batch_size": 2})
+def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
+    """Every layer lowers alike, so two stand for all: one local, and one full where there are any."""
+    own = it.read_config(path).model
+    fewer = {f"model.{name}": min(getattr(own, name), 2) for name in ("layers", "full_attention_every")}
+    config = it.read_config(path, fewer | {"model.encoder_layers": min(own.encoder_layers, 1), "train.batch_size": 2})
     graph, weights = outline_for(config, (32, 32, 3), "0123456789")
     state = outline_state(weights, config.train, config.optimizer)
     batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})

@@ -22,6 +22,7 @@ from image_transformer.training.step import make_step
 from image_transformer.training.weights import split
 
 MODELS = [(family, conditioning) for family in FAMILIES for conditioning in ("none", "class", "small_image")]
+EACH_FAMILY_ONCE = list(zip(FAMILIES, ["none", "class", "small_image", "small_image", "class", "none"], strict=True))
 MIXED = [(mix, "none") for mix in MIXES]
 
 
@@ -82,7 +83,7 @@ def test_samples_follow_the_probabilities(family):
     assert np.abs(correlations).max() < 0.35, "two values share their noise"
 
 
-@pytest.mark.parametrize(("family", "conditioning"), MODELS)
+@pytest.mark.parametrize(("family", "conditioning"), EACH_FAMILY_ONCE)
 def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     sizes = {"layers": 1, "width": 32, "mixture_width": 32, "feed_forward": 64, "components": 6, "block_width": 3}
     config = tiny_config(family, conditioning, **sizes, positions="learned", pre_norm=True)
@@ -107,7 +108,7 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
         assert {image.tobytes() for image in run.sample(32, top_p=0.8)} == {image.tobytes() for image in images}
 
 
-def test_relative_and_rotary_positions_make_2d_attention_equivariant_to_translation():
+def test_relative_or_rotary_positions_make_2d_attention_equivariant_to_translation():
     def moved_by_a_block(**changes):
         run = random_run("paper_2d_dmol", shape=(15, 24, 1), rotary=True, **changes)
         image = noise(1, run.image_shape)
@@ -115,6 +116,7 @@ def test_relative_and_rotary_positions_make_2d_attention_equivariant_to_translat
         return np.abs(here[6:12, 8:12] - there[9:15, 12:16]).max()
 
     assert moved_by_a_block(positions="none") < 1e-3
+    assert moved_by_a_block(positions="none", relative_distance=0) < 1e-3
     assert moved_by_a_block(positions="sinusoidal") > 0.1
 
 

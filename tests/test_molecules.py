@@ -146,7 +146,7 @@ def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
 
     header, *lines = data.read_text().splitlines()
     (tmp_path / "sorted.csv").write_text("\n".join([header, *sorted(lines)]))
-    assert MoleculeRun(run).evaluate(data=tmp_path / "sorted.csv") == pytest.approx(score, rel=1e-4)
+    assert MoleculeRun(run).evaluate(data=tmp_path / "sorted.csv")["rmse"] == pytest.approx(score["rmse"], rel=1e-4)
     assert MoleculeRun(run).evaluate(data=write_chains(data, "ONFSI"))["molecules"] == 20 + 8
     with pytest.raises(SystemExit, match="has changed since training"):
         molecules("evaluate", run)

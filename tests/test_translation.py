@@ -1,7 +1,6 @@
 import gzip
 import io
 import json
-import math
 import shutil
 from functools import partial
 from itertools import product
@@ -34,6 +33,7 @@ from image_transformer.training.step import make_step
 from image_transformer.training.weights import outline
 
 SIZES = {"layers": 1, "encoder_layers": 1, "width": 32, "heads": 2, "head_size": 8, "feed_forward": 32}
+SIZES |= {"token_shift": False, "rotary": False}
 KINDS = {
     "sinusoidal": {"positions": "sinusoidal", "style": "paper", "pre_norm": False, "rotary": False},
     "learned": {"positions": "learned", "rotary": True, "token_shift": True, "macaron": True},
@@ -204,7 +204,7 @@ def trained(tmp_path_factory):
     write_text(folder / "text", "train", [*pairs, ("", "leer"), ("red " * 40, "rot")])
     settings = {f"model.{name}": value for name, value in SIZES.items()} | {"model.dropout": 0}
     settings |= {"data.length": 16, "data.buckets": 2, "train.batch_size": 8, "optimizer.warmup_steps": 10}
-    settings |= {"optimizer.average_decay": 0.9}
+    settings |= {"optimizer.average_decay": 0.9, "optimizer.muon_learning_rate": 6e-3}
     translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 500, *set_flags(settings))
     return folder / "run"
 
@@ -259,9 +259,12 @@ def test_the_cross_attention_follows_the_words(trained, tmp_path):
 
 @pytest.mark.parametrize(("name", "millions"), [("base", 63), ("big", 214)])
 def test_the_papers_models_have_their_sizes_and_lower_for_cuda(name, millions, as_if_on_a_gpu):
-    config = layered(Config(), ROOT / f"experiments/translation/wmt14_{name}.toml", {"train.batch_size": 2})
-    graph, weights = outline(partial(Translator, config.model, config.data.vocabulary, config.data.length))
-    assert math.isclose(sum(x.size for x in jax.tree.leaves(weights)) / 1e6, millions, abs_tol=1)
+    def outlined(settings):
+        config = layered(Config(), ROOT / f"experiments/translation/wmt14_{name}.toml", settings)
+        return config, *outline(partial(Translator, config.model, config.data.vocabulary, config.data.length))
+
+    assert sum(x.size for x in jax.tree.leaves(outlined({})[2])) / 1e6 == pytest.approx(millions, abs=1)
+    config, graph, weights = outlined({"train.batch_size": 2, "model.layers": 1, "model.encoder_layers": 1})
     batch = devices.from_hosts(Rows([([2] * 21, [3] * 9)], config.data.length, 1)[np.zeros(2, int)])
     state = outline_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)

@@ -48,5 +48,7 @@ class ModelConfig(TransformerConfig):
 class Config:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = OptimizerConfig(learning_rate=3e-3, muon_learning_rate=3e-3, weight_decay=0.1)  # noqa: RUF009
-    train: TrainConfig = TrainConfig(steps=1500, batch_size=32, cpu_round_values=2**16, validations=5)  # noqa: RUF009
+    optimizer: OptimizerConfig = OptimizerConfig(
+        learning_rate=3e-3, muon_learning_rate=0.01, weight_decay=1.5, average_decay=0.99
+    )
+    train: TrainConfig = TrainConfig(steps=1000, batch_size=32, cpu_round_values=2**16, validations=5)

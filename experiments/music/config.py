@@ -43,5 +43,5 @@ class ModelConfig(TransformerConfig):
 class Config:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = OptimizerConfig(learning_rate=1e-2, muon_learning_rate=6e-3, weight_decay=0.1)  # noqa: RUF009
-    train: TrainConfig = TrainConfig(minutes=6, batch_size=8, validations=5)  # noqa: RUF009
+    optimizer: OptimizerConfig = OptimizerConfig(learning_rate=1e-2, muon_learning_rate=6e-3, weight_decay=0.1)
+    train: TrainConfig = TrainConfig(minutes=6, batch_size=8, validations=5)

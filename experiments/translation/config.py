@@ -33,10 +33,8 @@ class ModelConfig(TransformerConfig):
     feed_forward: int = 256
     positions: Literal["sinusoidal", "learned", "relative"] = "sinusoidal"
     relative_distance: int = 16  # of relative positions only
-    rotary: bool = False
-    token_shift: bool = False
     macaron: bool = False
-    dropout: float = 0.1
+    dropout: float = 0.25
     label_smoothing: float = 0.1
 
     def __post_init__(self) -> None:
@@ -50,13 +48,15 @@ class ModelConfig(TransformerConfig):
 class Config:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = OptimizerConfig(learning_rate=1e-2, muon_learning_rate=6e-3, weight_decay=0.1)  # noqa: RUF009
-    train: TrainConfig = TrainConfig(minutes=15, batch_size=32, cpu_round_values=1024, validations=5)  # noqa: RUF009
+    optimizer: OptimizerConfig = OptimizerConfig(
+        learning_rate=0.015, muon_learning_rate=0.012, weight_decay=0.15, average_decay=0.997
+    )
+    train: TrainConfig = TrainConfig(minutes=12, batch_size=32, cpu_round_values=1024, validations=5)
 
 
 class Search(NamedTuple):
     beams: int = 5
-    length_penalty: float = 1.0  # at 0 the likeliest translation wins; more favours longer ones
+    length_penalty: float = 1.6  # at 0 the likeliest translation wins; more favours longer ones
 
     def check(self) -> None:
         require(1 <= self.beams <= 64, f"The number of beams is from 1 to 64, not {self.beams}.")

@@ -24,6 +24,12 @@ def keep_compiled_programs() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 
 
+def keep_output_for_results() -> None:
+    """Hosts on CPUs announce their connections on standard output. This sends all but Python's to standard error."""
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
+
+
 def quieten_orbax() -> None:
     """When a checkpoint fails, its threads log tracebacks of the same error that the command reports in a line."""
     for name in ("absl", "asyncio"):
@@ -37,6 +43,7 @@ def carry_out(args: argparse.Namespace) -> None:
     quieten_orbax()
     try:
         if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
+            keep_output_for_results()
             it.join_hosts(args.coordinator, args.hosts, args.host_index)
         else:  # hosts that compile together need a cache that they share, which only the user can name
             keep_compiled_programs()

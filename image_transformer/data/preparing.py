@@ -75,9 +75,8 @@ def read_records(source: Source, recipe: Recipe) -> Iterator[np.ndarray]:
 def prepare(source: Source, recipe: Recipe) -> Split:
     """Arrays that already have the right form are not copied."""
     if source.arrays and source.arrays[0].shape[1:] == recipe.shape and recipe.fit != "celeba":
-        images, labels = source.arrays
+        (images, labels), watched = source.arrays, WatchedFile(source.file) if source.file else None
         path = cached(source.name, source.stamp, "hashes", lambda file: np.save(file, pixel_hashes(images)))
-        watched = WatchedFile(source.file) if source.file else None
         return Split(images, np.arange(len(images)), np.load(path), labels, source.classes, watched)
 
     def write_records(file: BinaryIO) -> None:

@@ -56,4 +56,7 @@ class WatchedFile:
         return status.st_size, status.st_mtime_ns
 
     def require_unchanged(self) -> None:
-        require(self.status() == self.at_first, f"{self.path} was changed while in use. Run the command again.")
+        require(
+            self.status() == self.at_first,
+            f"{self.path} was changed while in use. Restore it to resume, or use a new --out.",
+        )

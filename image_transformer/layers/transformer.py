@@ -90,7 +90,7 @@ class Transformer(nnx.Module):
     ) -> tuple[Array, list[LayerCache]]:
         config, length = self.config, len(layout.coordinates)
         assert not any(layout.patterns) or (visible is None and relations is None), "these would replace the pattern"
-        turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotary else None
+        turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotates else None
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
         places = Places(positions, length, coordinates, layout.extents, turns, neighbours, visible, relations, trace)
 

@@ -55,6 +55,7 @@ def unseen(trained_on: np.ndarray, title: str, images: Split) -> tuple[str, Spli
     seen = np.isin(images.hashes, trained_on)
     if seen.all():
         require(title != "all", "The run was trained on every one of these images. To score them, use --split all.")
+        say(f"The weights were trained on all of the images ({title}), so their score is not a held-out one.")
         return f"{title}, all trained on", images
     if seen.any():
         say(f"The weights were trained on {seen.sum():,} of the images ({title}), so those are left out.")

@@ -57,9 +57,10 @@ def compare(
 ) -> Comparison:
     """Score named runs on the same images: by default the validation split, since comparing is choosing."""
     require(runs, "There are no runs to compare.")
-    picked = {name: held_out(run, data, split, limit).images for name, run in runs.items()}
+    require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
+    picked = {name: held_out(run, data, split).images for name, run in runs.items()}
     shared = reduce(np.intersect1d, [own.hashes for own in picked.values()])  # each leaves out what it was trained on
-    picked = {name: own.subset(np.isin(own.hashes, shared)) for name, own in picked.items()}
+    picked = {name: own.subset(np.isin(own.hashes, shared)).subset(slice(limit)) for name, own in picked.items()}
     (first, images), *others = picked.items()
     for name, other in others:
         require(

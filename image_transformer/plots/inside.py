@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from image_transformer.errors import require
 from image_transformer.layers.positions import rotations
 from image_transformer.model.image_model import ImageModel
 from image_transformer.plots.canvas import BLUE, RED, axes_or_new, draw_image, figure_or_new, literal, outline_pixel
@@ -94,6 +95,7 @@ def plot_distribution(log_probs: np.ndarray, value: int, axes: Axes | None = Non
 def plot_positions(model: ImageModel, row: int, column: int, axes: Axes | None = None) -> Axes:
     """How alike each pixel's position encoding is to one pixel's: the added vectors, or else the rotary angles."""
     order, added = model.order, model.config.positions != "none"
+    require(added or model.config.rotates, "This model has neither added nor rotary positions.")
     vectors = jax.jit(model.positions)(None) if added else rotations(order.coordinates, model.config.head_size)
     vectors = np.reshape(vectors, (len(order), -1))
     directions = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

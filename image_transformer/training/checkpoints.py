@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,11 +87,17 @@ class Checkpoints:
 class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
     """Keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, items: Iterable[str]) -> None:
         self.directory, self.scores = directory, Checkpoints(directory).scores()
         options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        # Orbax would have each device write a slice of every copied array, and compile a program for each shape.
+        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        handlers = {name: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for name in items}
         with self.writing():
-            self.manager = ocp.CheckpointManager(directory, options=options)
+            self.manager = ocp.CheckpointManager(
+                directory, options=options, item_handlers=handlers | {"notes": ocp.JsonCheckpointHandler()}
+            )
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
@@ -106,7 +112,7 @@ class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
         if validation is not None:
             self.scores[step], notes = validation, notes | {"validation": validation}
         notes = notes | {"checksums": {name: int(checksum(item)) for name, item in state.items()}}
-        items = {name: ocp.args.StandardSave(item) for name, item in state.items()}
+        items = {name: ocp.args.PyTreeSave(item) for name, item in state.items()}
         with self.writing():
             self.manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
 

@@ -77,7 +77,7 @@ class Trainer:
         logged = evenly_spaced(config.validations * math.ceil(LOGGED_STEPS / config.validations), total)
         with (
             stop_requests() as stop,
-            closing(CheckpointWriter(folder.checkpoints.directory)) as checkpoints,
+            closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
             closing(MetricsWriter(folder.path, tally.step)) as metrics,
             progress("Training", total, "step", initial=tally.step) as bar,
         ):
