@@ -98,5 +98,5 @@ def test_the_quickstart(tmp_path, monkeypatch, capsys):
     call("train", "--steps", 2, "--set", "train.validation_images=4", "--set", "data.size=8", *set_flags(TINY))
     printed = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert "bits/dim on 4 images (photos, split validation)" in printed["Model"]
-    assert 2 < float(printed["PNG"].split()[0]) < 8
+    assert 2 < float(printed["PNG"].split()[0]) < 10  # a file's header weighs much on 64 pixels
     assert all((tmp_path / printed[name].strip()).is_file() for name in ("Curve", "Samples"))

@@ -205,7 +205,7 @@ def trained(tmp_path_factory):
     settings = {f"model.{name}": value for name, value in SIZES.items()} | {"model.dropout": 0}
     settings |= {"data.length": 16, "data.buckets": 2, "train.batch_size": 8, "optimizer.warmup_steps": 10}
     settings |= {"optimizer.average_decay": 0.9, "optimizer.muon_learning_rate": 6e-3}
-    translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 500, *set_flags(settings))
+    translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 800, *set_flags(settings))
     return folder / "run"
 
 
@@ -221,13 +221,13 @@ def test_it_learns_a_language(trained, tmp_path, capsys):
 
 
 def test_every_line_gets_one_line(trained, monkeypatch, capsys):
-    lines = ["red cat", "", "big dog red cat " * 50, " ", "猫 🐈 <s>", "green big dog"]
+    lines = ["big green red cat", "", "big dog red cat " * 50, " ", "猫 🐈 <s>", "green big dog dog"]
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(lines).encode())))
     capsys.readouterr()
     translation("translate", trained)
     *written, last = capsys.readouterr().out.split("\n")
-    assert written[:4] == ["Katze rot", "", " ".join(["Katze rot Hund groß"] * 50), ""]
-    assert (len(written), written[-1], last) == (6, "Hund groß grün", "")
+    assert written[:4] == ["Katze rot grün groß", "", " ".join(["Katze rot Hund groß"] * 50), ""]
+    assert (len(written), written[-1], last) == (6, "Hund Hund groß grün", "")
     run = TranslationRun(trained)
     assert run.translate([]) == []
     stretches = run.subwords.in_stretches(run.subwords.encode(["猫" * 9])[0], 9)
@@ -237,12 +237,12 @@ def test_every_line_gets_one_line(trained, monkeypatch, capsys):
 
 def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):
     copy = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
-    shutil.rmtree(copy.path / "checkpoints/500")
+    shutil.rmtree(copy.path / "checkpoints/800")
     translation("train", copy.config_file, "--out", copy.path)
-    assert copy.checkpoints.notes(500)["checksums"] == RunFolder(trained).checkpoints.notes(500)["checksums"]
-    (tmp_path / "a.en").write_text("red cat\n\n")
+    assert copy.checkpoints.notes(800)["checksums"] == RunFolder(trained).checkpoints.notes(800)["checksums"]
+    (tmp_path / "a.en").write_text("big green red cat\n\n")
     translation("translate", copy.path, "--data", tmp_path / "a.en", "--out", tmp_path / "new/a.de")
-    assert (tmp_path / "new/a.de").read_text() == "Katze rot\n\n"
+    assert (tmp_path / "new/a.de").read_text() == "Katze rot grün groß\n\n"
 
 
 def test_the_cross_attention_follows_the_words(trained, tmp_path):
