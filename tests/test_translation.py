@@ -23,7 +23,7 @@ from experiments.translation.model import Translator
 from experiments.translation.plots import plot_cross_attention
 from experiments.translation.run import TranslationRun
 from experiments.translation.search import beam_search
-from experiments.translation.subwords import END, PAD, padded
+from experiments.translation.subwords import END, PAD, Subwords, padded
 from image_transformer import UserError, devices
 from image_transformer.config_file import layered
 from image_transformer.training.batches import Batches
@@ -186,6 +186,13 @@ def test_a_tfds_translation_set(tmp_path, monkeypatch):
     assert splits == {name: [(f"hello {name}", "grüß dich")] for name in ("train", "validation", "test")}
     with pytest.raises(UserError, match="not en and fr"):
         Corpus(DataConfig("tfds:greetings", target_language="fr", data_dir=str(tmp_path)))
+
+
+def test_a_long_line_is_cut_after_each_sentence():
+    subwords = Subwords.learn([("A dog. It runs!", "Ein Hund.")] * 9, 300)
+    tokens = subwords.encode(["A dog. It runs! A dog"])[0]
+    cut = [list(map(subwords.decode, subwords.in_stretches(tokens, len(tokens) - less))) for less in (0, 1)]
+    assert cut == [["A dog. It runs! A dog"], ["A dog.", "It runs!", "A dog"]]
 
 
 def test_only_the_standard_bleu_minds_case():

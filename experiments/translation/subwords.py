@@ -67,15 +67,16 @@ class Subwords:
     def in_stretches(self, tokens: Tokens, longest: int) -> list[Tokens]:
         """A line in stretches of at most this length, each with its END. An empty line has none.
 
-        A cut falls after a sentence if it can, and otherwise between words, or at least between characters.
+        A longer line is cut after each sentence, since a model may drop a second one, and then between words.
         """
-        tokens, spelled, stretches, start = tokens[:-1], self.spelled(tokens), list[Tokens](), 0
-        while start < len(tokens):
-            end = min(start + longest - 1, len(tokens))
-            if end < len(tokens):
-                characters = [n for n in range(start + 1, end + 1) if not "<0x80>" <= spelled[n] <= "<0xBF>"]
-                words = [n for n in characters if spelled[n].startswith("▁")]
-                end = max([n for n in words if spelled[n - 1][-1] in ".!?"] or words or characters or [end])
+        if len(tokens) <= longest:
+            return [tokens] * (len(tokens) > 1)
+        spelled, stretches, start, last = self.spelled(tokens), list[Tokens](), 0, len(tokens) - 1
+        while start < last:
+            reach = min(start + longest - 1, last)
+            characters = [n for n in range(start + 1, reach + 1) if not "<0x80>" <= spelled[n] <= "<0xBF>"]
+            words = [n for n in characters if spelled[n].startswith("▁") or n == last]
+            end = next((n for n in words if spelled[n - 1][-1] in ".!?"), max(words or characters or [reach]))
             stretches.append([*tokens[start:end], END])
             start = end
         return stretches
