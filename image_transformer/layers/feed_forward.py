@@ -1,5 +1,7 @@
 """The feed-forward network of a layer, and the token shift on its input."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,7 +10,7 @@ from jax import Array
 from image_transformer.config import TransformerConfig
 from image_transformer.layers import cache as ring
 from image_transformer.layers.layout import Places
-from image_transformer.layers.linear import linear
+from image_transformer.layers.linear import as_matrix, linear
 
 
 @jax.custom_vjp
@@ -43,6 +45,6 @@ class FeedForward(nnx.Module):
                 recent = cache = ring.write(cache, x, places.positions)
             # The factor lets these multiples learn faster than the other parameters that Adam trains.
             for neighbour, multiple in zip(places.neighbours.T, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += shifted(recent, neighbour) * multiple
+                x += as_matrix(partial(jnp.multiply, multiple), shifted(recent, neighbour))
         hidden = jax.nn.relu(self.up(x))
         return self.down(hidden if self.config.style == "paper" else jnp.square(hidden)), cache
