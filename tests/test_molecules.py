@@ -111,7 +111,7 @@ def test_ways_to_write_a_molecule_that_the_model_cannot_tell_apart_have_one_name
 
 def write_chains(path, ends="ONFS"):
     """Each is there twice, written from either end."""
-    chains = [("C" * length + end, 100 + 3 * length - 9 * (end == "O")) for length in range(1, 11) for end in ends]
+    chains = [("C" * length + end, 100 + 7 * length**0.7 - 9 * (end == "O")) for length in range(1, 11) for end in ends]
     path.write_text("smiles,value\n" + "".join(f"{s},{value}\n{s[::-1]},{value}\n" for s, value in chains))
     return path
 

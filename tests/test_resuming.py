@@ -192,8 +192,9 @@ class Logarithm(nnx.Module):
         self.weight, self.values = nnx.Param(jax.numpy.array(0.05)), values
 
     def loss(self, batch, key=None):
-        huge = jax.numpy.sort(jax.numpy.full((self.values, self.values), jax.lax.stop_gradient(self.weight[...])))
-        return jax.numpy.log(self.weight[...] + 0 * huge.mean()) + 0 * batch["images"][:, 0, 0, 0]
+        fixed = jax.lax.stop_gradient(self.weight[...])
+        huge = jax.numpy.sort(jax.numpy.full((self.values, self.values), fixed))
+        return jax.numpy.log(huge.mean() + (self.weight[...] - fixed)) + 0 * batch["images"][:, 0, 0, 0]
 
 
 def fit(model, config, path):
