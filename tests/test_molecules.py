@@ -104,6 +104,14 @@ def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
         read_table(tmp_path / "a.csv", "smiles", "value")
 
 
+def test_the_target_is_guessed_only_where_it_is_plain(tmp_path):
+    (tmp_path / "a.csv").write_text("predicted,Measured mass,smiles\n1,2,C\n")
+    assert read_table(tmp_path, "smiles", "").values.tolist() == [2]
+    (tmp_path / "a.csv").write_text("mass,volume,smiles\n1,2,C\n")
+    with pytest.raises(UserError, match="Name the column to predict"):
+        read_table(tmp_path, "smiles", "")
+
+
 def test_ways_to_write_a_molecule_that_the_model_cannot_tell_apart_have_one_name():
     assert {parse(smiles).name for smiles in ("OC", "[CH3:1]O", "[2H]OC", "[13CH3]O")} == {"CO"}
     assert parse("[H]/N=C/C").name == parse("N=CC").name

@@ -193,8 +193,8 @@ class Logarithm(nnx.Module):
 
     def loss(self, batch, key=None):
         fixed = jax.lax.stop_gradient(self.weight[...])
-        huge = jax.numpy.sort(jax.numpy.full((self.values, self.values), fixed))
-        return jax.numpy.log(huge.mean() + (self.weight[...] - fixed)) + 0 * batch["images"][:, 0, 0, 0]
+        huge = jax.numpy.sort(fixed - jax.lax.broadcasted_iota(float, (self.values, self.values), 1))
+        return jax.numpy.log(huge.max() + (self.weight[...] - fixed)) + 0 * batch["images"][:, 0, 0, 0]
 
 
 def fit(model, config, path):

@@ -11,7 +11,7 @@ from image_transformer.errors import require
 class DataConfig:
     source: str = ""
     smiles: str = "smiles"  # a column's name, in any case
-    target: str = ""  # not needed if there is only one other column
+    target: str = ""  # unless set: the only other column, or the only one named "measured..." or "target..."
     split_seed: int = 0
     buckets: int = 3  # sizes that molecules are padded to; each compiles a step of its own
 

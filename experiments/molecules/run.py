@@ -32,9 +32,7 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
     training, validation = splits["train"], splits["validation"]
     mean, deviation = table.values[training].mean(), table.values[training].std()
     require(0 < deviation < np.inf, f"{table.target} must vary among the training molecules.")
-    say(
-        f"{len(training):,} training molecules, {len(validation):,} for validation and {len(splits['test']):,} to test."
-    )
+    say(f"Predicting {table.target!r}: " + ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items()) + ".")
 
     sizes = padded_lengths(np.array([len(graph.traits) for graph in table.graphs]), data.buckets)
     sizes[validation] = sizes.max()

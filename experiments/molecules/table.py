@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
 
 def read_table(source: str | Path, smiles_column: str, target: str | None = None) -> Table:
-    """From a file, or a folder with one. An empty `target` stands for the only other column, and None for none."""
+    """From a file, or a folder with one. An empty `target` is worked out if it can be, and None is none."""
     files = sorted(Path(source).glob("[!.]*.[cC][sS][vV]")) if Path(source).is_dir() else [Path(source)]
     require(len(files) == 1 and files[0].is_file(), f"{source} must be a CSV file, or a folder with one.")
     path, smiles, graphs, values = files[0], [], [], []
@@ -50,6 +50,7 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
     own = column(header, smiles_column, path)
     if target == "":
         others = [name for name in header if name and name != header[own]]
+        others = [name for name in others if name.lower().startswith(("measured", "target"))] or others
         require(len(others) == 1, f"Name the column to predict with --target. {path} has: {', '.join(header)}.")
         target = others[0]
     measured = None if target is None else column(header, target, path)
