@@ -20,9 +20,14 @@ def location(path: str | os.PathLike[str]) -> Path:
     require(str(path).startswith("gs://"), f"{path} is neither a path nor in a gs:// bucket. Mount its file system.")
     import fsspec  # these are slow to import
     from etils import epath
+    from gcsfs.retry import HttpError
 
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # or new checkpoints would never show
-    return cast(Path, epath.Path(path))
+    try:
+        (place := epath.Path(path)).exists()
+    except HttpError as error:
+        raise UserError(f"Cannot open {path}: {error}\nCheck your credentials for Google Cloud.") from error
+    return cast(Path, place)
 
 
 def text_of(content: bytes, name: object) -> str:

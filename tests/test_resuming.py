@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
+from gcsfs.retry import HttpError
 from tiny import call, command, noise, scores, weights, write_pictures, write_splits
 
 import image_transformer as it
@@ -165,10 +167,18 @@ def test_fine_tuning_resumes_without_its_parent_even_from_a_signal_in_the_last_s
         call("train", tmp_path / "tuned/config.toml", "--out", tmp_path / "tuned")
 
 
-def test_a_bucket_holds_its_runs_checkpoints_too():
+def test_a_bucket_holds_its_runs_checkpoints_too(monkeypatch):
+    monkeypatch.setattr("etils.epath.gpath._GPath.exists", lambda path: False)
     assert str(RunFolder("gs://bucket/run").checkpoints.directory) == "gs://bucket/run/checkpoints"
     with pytest.raises(it.UserError, match="Mount its file system"):
         RunFolder("hdfs://host/run")
+
+
+def test_a_bucket_that_refuses_the_credentials_is_named(monkeypatch):
+    refusal = HttpError({"code": 401, "message": "Anonymous caller"})
+    monkeypatch.setattr("etils.epath.gpath._GPath.exists", Mock(side_effect=refusal))
+    with pytest.raises(SystemExit, match=r"gs://bucket/run: Anonymous caller, 401\nCheck your credentials"):
+        call("evaluate", "gs://bucket/run")
 
 
 def test_a_run_among_its_own_data_does_not_change_that_data(config, tmp_path):

@@ -30,9 +30,9 @@ def keep_output_for_results() -> None:
     os.dup2(2, 1)
 
 
-def quieten_orbax() -> None:
-    """When a checkpoint fails, its threads log tracebacks of the same error that the command reports in a line."""
-    for name in ("absl", "asyncio"):
+def quieten_storage() -> None:
+    """When a checkpoint or a bucket fails, libraries log tracebacks of the error that the command reports in a line."""
+    for name in ("absl", "asyncio", "gcsfs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.unraisablehook = lambda unraisable: None
@@ -40,7 +40,7 @@ def quieten_orbax() -> None:
 
 def carry_out(args: argparse.Namespace) -> None:
     """Run `args.command`, and turn a user's mistake into a line or two."""
-    quieten_orbax()
+    quieten_storage()
     try:
         if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
             keep_output_for_results()
