@@ -15,7 +15,7 @@ from PIL import Image
 from tiny import ROOT, set_flags, with_random_weights
 
 from experiments.translation.__main__ import main
-from experiments.translation.batches import Rows
+from experiments.translation.batches import Rows, joined
 from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, ModelConfig, Search
 from experiments.translation.corpus import Corpus, read_lines
@@ -92,11 +92,34 @@ def test_a_subword_depends_on_the_source_and_on_earlier_ones_but_not_on_padding(
 
 
 def test_labels_are_smoothed_in_training_only():
-    model, tokens = random_model("sinusoidal", dropout=0.0, label_smoothing=0.25), jnp.array(SOURCES[:1])
+    model, tokens = (
+        random_model("sinusoidal", dropout=0.0, subword_dropout=0.0, label_smoothing=0.25),
+        jnp.array(SOURCES[:1]),
+    )
     costs = -jax.nn.log_softmax(jax.jit(lambda: model.decode(tokens, model.encode(tokens))[0])())[0]
     own, nats = costs[np.arange(6), tokens[0]], jax.jit(partial(model.nats, tokens, tokens))
     np.testing.assert_allclose(nats()[0], own, atol=1e-4)
     np.testing.assert_allclose(nats(jax.random.key(0)[None])[0], 0.75 * own + 0.25 * costs.mean(1), atol=1e-4)
+
+
+def test_whole_subwords_are_hidden_in_training_only():
+    model, tokens = random_model("relative", subword_dropout=0.25), jnp.full((40, 25), 3)
+    embed = partial(model.embed, tokens, model.source_layout(25))
+    whole, dropped = embed(None), embed(jax.random.split(jax.random.key(0), 40))
+    hidden = (dropped == 0).all(-1)
+    assert whole.all()
+    assert hidden.mean() == pytest.approx(0.25, abs=0.05)
+    np.testing.assert_allclose(dropped[~hidden], whole[~hidden] / 0.75, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("share", "count"), [(0, 1000), (0.2, 800), (0.99, 333)])
+def test_joined_pairs_stay_whole_aligned_and_within_the_length(share, count):
+    lines = joined([([n, END], [n, -n, END]) for n in range(2, 1002)], share, longest=7)
+    assert len(lines) == pytest.approx(count, rel=0.05)
+    assert sorted(n for source, _ in lines for n in source[:-1]) == list(range(2, 1002))
+    for source, target in lines:
+        assert target == [*(m for n in source[:-1] for m in (n, -n)), END]
+        assert len(target) <= 7
 
 
 def test_batches_have_few_shapes_and_hold_every_pair():
@@ -209,9 +232,12 @@ def trained(tmp_path_factory):
     sentences = [words for count in (1, 2, 3, 4) for words in product(WORDS, repeat=count)]
     pairs = [(" ".join(words), " ".join(WORDS[word] for word in words[::-1])) for words in sentences]
     write_text(folder / "text", "train", [*pairs, ("", "leer"), ("red " * 40, "rot")])
-    settings = {f"model.{name}": value for name, value in SIZES.items()} | {"model.dropout": 0}
+    settings = {f"model.{name}": value for name, value in SIZES.items()} | {
+        "model.dropout": 0,
+        "model.subword_dropout": 0,
+    }
     settings |= {"data.length": 16, "data.buckets": 2, "train.batch_size": 8, "optimizer.warmup_steps": 10}
-    settings |= {"optimizer.average_decay": 0.9, "optimizer.muon_learning_rate": 6e-3}
+    settings |= {"data.joined": 0, "optimizer.average_decay": 0.9, "optimizer.muon_learning_rate": 6e-3}
     translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 800, *set_flags(settings))
     return folder / "run"
 
@@ -240,6 +266,15 @@ def test_every_line_gets_one_line(trained, monkeypatch, capsys):
     stretches = run.subwords.in_stretches(run.subwords.encode(["猫" * 9])[0], 9)
     assert "".join(map(run.subwords.decode, stretches)) == "猫" * 9
     assert run.subwords.decode(run.subwords.encode(lines)[4]) == lines[4]
+
+
+def test_a_line_is_cut_so_that_its_translation_has_room(trained, tmp_path, monkeypatch):
+    copy = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
+    copy.write_record(copy.record | {"translation": {"longest": 16}})
+    searched, run = [], TranslationRun(copy.path)
+    monkeypatch.setattr(run, "search", lambda sources, _: searched.extend(sources) or sources)
+    assert run.translate([line := "red " * 13 + "dog"]) == [line]
+    assert list(map(len, searched)) == [8, 8]
 
 
 def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):

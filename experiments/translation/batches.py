@@ -8,6 +8,19 @@ from image_transformer.training.buckets import padded_lengths
 Encoded = list[tuple[Tokens, Tokens]]  # sources and their targets
 
 
+def joined(pairs: Encoded, share: float, longest: int) -> Encoded:
+    """Put a share of the pairs on the ends of others. A model that saw only single sentences drops a second one."""
+    random, lines = np.random.default_rng(0), Encoded()
+    for n, joins in zip(random.permutation(len(pairs)), random.random(len(pairs)) < share, strict=True):
+        if joins and lines:
+            source, target = ([*line[:-1], *more] for line, more in zip(lines[-1], pairs[n], strict=True))
+            if max(len(source), len(target)) <= longest:
+                lines[-1] = source, target
+                continue
+        lines.append(pairs[n])
+    return lines
+
+
 class Rows:
     """The weights make the mean over rows the mean over target subwords."""
 

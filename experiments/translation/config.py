@@ -15,11 +15,13 @@ class DataConfig:
     vocabulary: int = 4000  # subwords, at most
     length: int = 128  # subwords in a row of a batch, and so the most that a training sentence may have
     buckets: int = 6  # lengths that sentences are padded to; each compiles a step of its own
+    joined: float = 0.15  # the share of training pairs that go on the end of another
     data_dir: str | None = None  # of TFDS
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "buckets")
         require_at_least(8, "data", self, "length")
+        require_fraction("data", self, "joined")
         require_at_least(300, "data", self, "vocabulary")
         require(self.source_language != self.target_language, f"Both languages are {self.source_language}.")
 
@@ -34,14 +36,15 @@ class ModelConfig(TransformerConfig):
     positions: Literal["sinusoidal", "learned", "relative"] = "sinusoidal"
     relative_distance: int = 16  # of relative positions only
     macaron: bool = False
-    dropout: float = 0.25
+    dropout: float = 0.3
+    subword_dropout: float = 0.15  # the share of input subwords that are hidden in training
     label_smoothing: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, "model", self, "encoder_layers")
         require(self.relative_distance or self.positions != "relative", "Relative positions need a distance above 0.")
-        require_fraction("model", self, "label_smoothing")
+        require_fraction("model", self, "subword_dropout", "label_smoothing")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig(
         learning_rate=0.015, muon_learning_rate=0.012, weight_decay=0.15, average_decay=0.997
     )
-    train: TrainConfig = TrainConfig(minutes=12, batch_size=32, cpu_round_values=1024, validations=5)
+    train: TrainConfig = TrainConfig(minutes=30, batch_size=32, cpu_round_values=1024, validations=10)
 
 
 class Search(NamedTuple):

@@ -12,7 +12,7 @@ from experiments.translation.config import ModelConfig
 from experiments.translation.subwords import END, PAD
 from image_transformer.layers.attention import Memory
 from image_transformer.layers.cache import LayerCache
-from image_transformer.layers.dropout import split
+from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.layout import Layout, rows
 from image_transformer.layers.linear import as_matrix
 from image_transformer.layers.patterns import Pattern, Window
@@ -53,8 +53,8 @@ class Translator(nnx.Module):
     def target_layout(self, length: int) -> Layout:
         return layout((Sentence(length),) * self.config.layers, length)
 
-    def embed(self, tokens: Array, layout: Layout, positions: Array | None = None) -> Array:
-        x = self.subwords[tokens]
+    def embed(self, tokens: Array, layout: Layout, key: Array | None, positions: Array | None = None) -> Array:
+        x = self.subwords[tokens] * dropout(jnp.ones((*tokens.shape, 1)), self.config.subword_dropout, key)
         if self.config.positions == "learned":
             x += self.places[rows(layout.coordinates[:, 0], positions)]
         x *= self.config.width**0.5
@@ -64,7 +64,8 @@ class Translator(nnx.Module):
 
     def encode(self, sources: Array, key: Array | None = None) -> list[Memory]:
         layout, visible = self.source_layout(sources.shape[1]), sources[:, None] != PAD
-        encoded, _ = self.encoder(self.embed(sources, layout), layout, key=key, visible=visible)
+        subword_key, key = split(key, 2)
+        encoded, _ = self.encoder(self.embed(sources, layout, subword_key), layout, key=key, visible=visible)
         return self.decoder.memory(encoded, visible)
 
     def decode(
@@ -79,7 +80,8 @@ class Translator(nnx.Module):
         """The logits of each subword given the earlier ones, [batch, positions, vocabulary], and the new cache."""
         layout = self.target_layout(targets.shape[1])
         places = rows(layout.coordinates[:, 0], positions)
-        x = self.embed(jnp.where(places > 0, targets[:, places - 1], END), layout, positions)
+        subword_key, key = split(key, 2)
+        x = self.embed(jnp.where(places > 0, targets[:, places - 1], END), layout, subword_key, positions)
         hidden, cache = self.decoder(x, layout, memory, positions, cache, key, trace)
         table = self.subwords[...].astype(hidden.dtype)
         return as_matrix(lambda x: jnp.matmul(x, table.T, preferred_element_type=jnp.float32), hidden), cache

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from experiments.runs import StoredRun, digests, fingerprint, fit
-from experiments.translation.batches import Encoded, Rows
+from experiments.translation.batches import Encoded, Rows, joined
 from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, Search
 from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
@@ -59,9 +59,11 @@ def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tup
     names = "train", "validation"
     training, validation = (usable(splits[name], subwords, data.length, name) for name in names)
     say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
+    longest = max(len(source) for source, _ in training)
+    training = joined(training, data.joined, longest)
     facts = {
         "fingerprint": fingerprint(*(digests("\n".join(pair).encode() for pair in splits[name]) for name in names)),
-        "longest": max(len(source) for source, _ in training),
+        "longest": longest,
     }
     examples = Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)
     return subwords, examples, facts, source_digests(splits["train"])
@@ -80,6 +82,7 @@ def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded
 class TranslationRun(StoredRun[Config]):
     def __init__(self, path: str | Path) -> None:
         super().__init__(path, "translation", Config())
+        self.longest = min(self.facts["longest"], self.config.data.length // 2)  # a translation needs room to grow
         self.searches: dict[Search, Any] = {}
 
     def make_model(self, rngs: nnx.Rngs) -> Translator:
@@ -87,12 +90,12 @@ class TranslationRun(StoredRun[Config]):
         return Translator(self.config.model, len(self.subwords), self.config.data.length, rngs)
 
     def translate(self, lines: list[str], search: Search = USUAL) -> list[str]:
-        """One for each line. A line that is longer than any in training is translated in stretches."""
+        """One for each line. A line of more subwords than `longest` is translated in stretches."""
         require(not isinstance(lines, str), "translate takes a list of lines.")
         encoded = self.subwords.encode(list(map(tidy, lines)))
-        stretches = [self.subwords.in_stretches(tokens, self.facts["longest"]) for tokens in encoded]
+        stretches = [self.subwords.in_stretches(tokens, self.longest) for tokens in encoded]
         if long := sum(len(own) > 1 for own in stretches):
-            say(f"Lines longer than any in training are translated in stretches: {long:,} here.")
+            say(f"Lines of {self.longest} subwords or more are translated in stretches: {long:,} here.")
         texts = map(self.subwords.decode, self.search([stretch for own in stretches for stretch in own], search))
         return [tidy(" ".join(next(texts) for _ in own)) for own in stretches]
 
@@ -126,7 +129,7 @@ class TranslationRun(StoredRun[Config]):
 
     def cross_attention(self, sentence: str) -> tuple[list[str], list[str], np.ndarray]:
         """The subwords of the sentence and of its translation, and [layers, heads, target, source] weights."""
-        source, longest = self.subwords.encode([tidy(sentence)])[0], self.facts["longest"]
+        source, longest = self.subwords.encode([tidy(sentence)])[0], self.longest
         require(
             1 < len(source) <= longest, f"The sentence must have 1 to {longest - 1} subwords, not {len(source) - 1}."
         )

@@ -67,7 +67,7 @@ class Subwords:
     def in_stretches(self, tokens: Tokens, longest: int) -> list[Tokens]:
         """A line in stretches of at most this length, each with its END. An empty line has none.
 
-        A longer line is cut after each sentence, since a model may drop a second one, and then between words.
+        A longer line is cut after each sentence, and then between words.
         """
         if len(tokens) <= longest:
             return [tokens] * (len(tokens) > 1)
