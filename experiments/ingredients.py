@@ -8,19 +8,6 @@ import argparse
 import image_transformer as it
 from image_transformer.workflows.sweeps import sweep_table
 
-CHANGES = {
-    "as_it_is": {},
-    "no_colour_differences": {"model.colour_differences": False},
-    "no_adaptive_filter": {"model.adaptive_filter": False},
-    "no_token_shift": {"model.token_shift": False},
-    "plain_layers": {"model.macaron": False, "model.layers": 4},
-    "adam": {"optimizer.kind": "adam", "optimizer.learning_rate": 4e-3},
-    "dmol": {"model.distribution": "dmol"},
-    "previous_pixel": {"model.embedding": "previous_pixel", "model.order": "raster"},
-    "raster": {"model.order": "raster"},
-    "averaged_weights": {"optimizer.average_decay": 0.98},
-}
-
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("experiment", nargs="?")
 parser.add_argument("--data", required=True)
@@ -29,11 +16,26 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[0])
 parser.add_argument("--out", default="runs/ingredients")
 args = parser.parse_args()
 
+model = it.read_config(args.experiment).model
+changes = {
+    "as_it_is": {},
+    "no_colour_differences": {"model.colour_differences": False},
+    "no_adaptive_filter": {"model.adaptive_filter": False},
+    "no_token_shift": {"model.token_shift": False},
+    "plain_layers": {"model.macaron": False, "model.layers": model.layers * (2 if model.macaron else 1)},
+    "adam": {"optimizer.kind": "adam", "optimizer.learning_rate": 4e-3},
+    "dmol": {"model.distribution": "dmol"},
+    "previous_pixel": {"model.embedding": "previous_pixel", "model.order": "raster"},
+    "raster": {"model.order": "raster"},
+    "averaged_weights": {"optimizer.average_decay": 0.98},
+}
 shared = {
     "data.source": args.data,
     "train.minutes": args.minutes,
     "train.validations": 1,
     "train.validation_images": 512,
 }
-configs = {name: it.read_config(args.experiment, shared | change) for name, change in CHANGES.items()}
+configs = {name: it.read_config(args.experiment, shared | change) for name, change in changes.items()}
+# An experiment may lack an ingredient already.
+configs = {name: config for name, config in configs.items() if name == "as_it_is" or config != configs["as_it_is"]}
 print(sweep_table(it.sweep(configs, args.out, args.seeds)))

@@ -197,7 +197,7 @@ def chorale_run(tmp_path_factory):
 
 def test_it_learns_a_cycle_and_goes_on_with_it_past_twice_its_training_length(chorale_run, tmp_path, capsys):
     capsys.readouterr()
-    music("evaluate", chorale_run, "--json")
+    music("evaluate", chorale_run, "--split", "valid", "--json")
     printed = json.loads(capsys.readouterr().out)
     assert printed["tokens"] == 156
     assert printed["nll"] == pytest.approx(

@@ -8,6 +8,7 @@ import pytest
 from tiny import ROOT, call, scores
 
 import image_transformer as it
+from image_transformer.config_file import replace
 from image_transformer.trained.run import PRETRAINED
 from image_transformer.training.folder import FORMAT_VERSION
 
@@ -31,6 +32,11 @@ def test_pretrained_is_small_and_gives_its_score_offline(capsys):
     assert printed["given"] is None
     assert printed["bits_per_dim"] == pytest.approx(2.9661, abs=1e-3)
     assert it.load("pretrained").label_names[3::7] == ("cat", "any")
+
+
+def test_fine_tuning_refuses_other_channels(run, config, tmp_path):
+    with pytest.raises(it.UserError, match="channels must be that of the --init-from run"):
+        it.train(replace(config, {"data.channels": 1}), tmp_path, run.folder.path)
 
 
 def test_fine_tuning_takes_the_parents_model_and_gentler_rates(run, tmp_path):

@@ -86,10 +86,11 @@ def test_prepared_data_is_used_as_it_is(tmp_path, file_format):
 
 
 def test_evaluate_takes_a_split_in_tfds_notation(run):
-    LoopbackPets(file_format="array_record").download_and_prepare()
+    (builder := LoopbackPets(file_format="array_record")).download_and_prepare()
     score = it.evaluate(run, "tfds:loopback_pets", "train[1:4]")
     assert (score.data, score.split) == ("tfds:loopback_pets/small:1.2.0", "train[1:4]")
     assert score.bits_per_dim == pytest.approx(run.bits(IMAGES[1:4]).mean())
+    assert it.evaluate(run, builder.data_dir, "train[1:4]").bits_per_dim == score.bits_per_dim
     with pytest.raises(UserError, match="no split 'tset', only train, val"):
         it.evaluate(run, "tfds:loopback_pets", "tset")
 

@@ -16,6 +16,7 @@ from experiments.music.examples import Crops, Windows
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.runs import StoredRun, fingerprint, fit
 from image_transformer.batching import in_batches, joined
+from image_transformer.data.dataset import SPLIT_NAMES
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
@@ -58,6 +59,7 @@ class MusicRun(StoredRun[Config]):
 
     def held_out(self, split: str, data: str | None) -> tuple[str, Pieces]:
         """Other data with no splits is taken whole, as "all". Pieces that were trained on are left out."""
+        split = SPLIT_NAMES.get(split.lower(), split)
         own = not data or Path(data).resolve() == Path(self.config.data.source)
         corpus = read_corpus(data or self.config.data.source, carve=own)
         require(ENCODINGS[corpus.kind] is self.encoding, f"This run cannot score {corpus.kind}.")

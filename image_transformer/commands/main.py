@@ -49,7 +49,7 @@ def parser() -> Parser:
 
     add = command_on_a_run("evaluate", evaluate, "Measure exact bits/dim.").add_argument
     add("--data", help=f"{data_help} (default: the run's own)")
-    add("--split", help="train, validation, test, all, or one in TFDS notation (default: test)")
+    add("--split", help="train, validation, test (the default), TFDS notation, or all of data without splits")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
     add("--unconditional", action="store_true", help="give a class-conditional run the label any")

@@ -15,13 +15,17 @@ ARRAY_SUFFIXES = (".npz", ".npy")
 TFDS_FILES = ("dataset_info.json", "features.json")  # in the folder of one prepared data set
 
 
+def is_tfds(source: str) -> bool:
+    return source.startswith("tfds:") or all(Path(source, name).expanduser().exists() for name in TFDS_FILES)
+
+
 def find_sources(config: DataConfig) -> tuple[str, dict[str, Source]]:
     """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
     path = Path(config.source).expanduser().resolve()
     name = str(path)
     if config.source == "photos":
         name, sources = "photos", read_photos()
-    elif config.source.startswith("tfds:") or all((path / name).exists() for name in TFDS_FILES):
+    elif is_tfds(config.source):
         from image_transformer.data.tfds import read_tfds  # slow to import
 
         name, sources = read_tfds(config)

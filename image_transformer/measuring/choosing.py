@@ -8,6 +8,7 @@ import numpy as np
 
 from image_transformer.config import DataConfig
 from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Split
+from image_transformer.data.finding import is_tfds
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
 from image_transformer.messages import say
@@ -39,7 +40,7 @@ def pick_images(run: Run, data: str | Path | None, split: str | None) -> HeldOut
         config = replace(config, source=str(data), train_split=None, validation_split=None, test_split=None)
     name = SPLIT_NAMES.get(split.lower(), split) if split else "test"
     if name not in ("all", *SPLITS):
-        require(config.source.startswith("tfds:"), f"The split is train, validation, test or all, not {split!r}.")
+        require(is_tfds(config.source), f"The split is train, validation, test or all, not {split!r}.")
         config, name = replace(config, test_split=name), "test"
     dataset = open_dataset(config, run.image_shape)
     changed = dataset.fingerprint != run.folder.record["data"]["fingerprint"]

@@ -11,6 +11,7 @@ from image_transformer import devices, hosts
 from image_transformer.config import Config
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
+from image_transformer.errors import require
 from image_transformer.layers.kernels.choice import kernel_name
 from image_transformer.measuring.choosing import HeldOut, split_title, unseen
 from image_transformer.messages import say
@@ -54,6 +55,9 @@ def fit(
     start = starting_point(folder, init_from, kind)
     with hosts.together():
         dataset = open_dataset(config.data, None if config.data.size else start.image_shape)
+    require(
+        config.data.channels in (None, dataset.image_shape[2]), "data.channels must be that of the --init-from run."
+    )
     config = replace(config, data=replace(config.data, source=dataset.source))
     classes, splits = start.classes_for(dataset.classes), dataset.splits()
     if config.model.conditioning == "class":
