@@ -21,7 +21,7 @@ from experiments.translation.config import Config, DataConfig, ModelConfig, Sear
 from experiments.translation.corpus import Corpus, read_lines
 from experiments.translation.model import Translator
 from experiments.translation.plots import plot_cross_attention
-from experiments.translation.run import TranslationRun
+from experiments.translation.run import TranslationRun, prepared
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import END, PAD, Subwords, padded
 from image_transformer import UserError, devices
@@ -92,10 +92,8 @@ def test_a_subword_depends_on_the_source_and_on_earlier_ones_but_not_on_padding(
 
 
 def test_labels_are_smoothed_in_training_only():
-    model, tokens = (
-        random_model("sinusoidal", dropout=0.0, subword_dropout=0.0, label_smoothing=0.25),
-        jnp.array(SOURCES[:1]),
-    )
+    model = random_model("sinusoidal", dropout=0.0, subword_dropout=0.0, label_smoothing=0.25)
+    tokens = jnp.array(SOURCES[:1])
     costs = -jax.nn.log_softmax(jax.jit(lambda: model.decode(tokens, model.encode(tokens))[0])())[0]
     own, nats = costs[np.arange(6), tokens[0]], jax.jit(partial(model.nats, tokens, tokens))
     np.testing.assert_allclose(nats()[0], own, atol=1e-4)
@@ -232,10 +230,7 @@ def trained(tmp_path_factory):
     sentences = [words for count in (1, 2, 3, 4) for words in product(WORDS, repeat=count)]
     pairs = [(" ".join(words), " ".join(WORDS[word] for word in words[::-1])) for words in sentences]
     write_text(folder / "text", "train", [*pairs, ("", "leer"), ("red " * 40, "rot")])
-    settings = {f"model.{name}": value for name, value in SIZES.items()} | {
-        "model.dropout": 0,
-        "model.subword_dropout": 0,
-    }
+    settings = {f"model.{name}": value for name, value in (SIZES | {"dropout": 0, "subword_dropout": 0}).items()}
     settings |= {"data.length": 16, "data.buckets": 2, "train.batch_size": 8, "optimizer.warmup_steps": 10}
     settings |= {"data.joined": 0, "optimizer.average_decay": 0.9, "optimizer.muon_learning_rate": 6e-3}
     translation("train", "--data", folder / "text", "--out", folder / "run", "--steps", 800, *set_flags(settings))
@@ -275,6 +270,14 @@ def test_a_line_is_cut_so_that_its_translation_has_room(trained, tmp_path, monke
     monkeypatch.setattr(run, "search", lambda sources, _: searched.extend(sources) or sources)
     assert run.translate([line := "red " * 13 + "dog"]) == [line]
     assert list(map(len, searched)) == [8, 8]
+
+
+def test_only_training_pairs_are_joined(tmp_path):
+    for part in ("train", "val", "test"):
+        write_text(tmp_path, part, [(f"{part} {n}", f"{n}") for n in range(99)] + [(part + " train" * 40, "long")])
+    _, examples, _, _ = prepared(DataConfig(str(tmp_path), joined=0.5), None)
+    training, validation = (sum((tokens[0] == END).sum() for tokens in rows.tokens) for rows in examples)
+    assert (training, validation) == (pytest.approx(50, abs=10), 100)
 
 
 def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):
