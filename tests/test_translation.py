@@ -15,7 +15,7 @@ from PIL import Image
 from tiny import ROOT, set_flags, with_random_weights
 
 from experiments.translation.__main__ import main
-from experiments.translation.batches import Rows, joined
+from experiments.translation.batches import Rows, join_pairs
 from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, ModelConfig, Search
 from experiments.translation.corpus import Corpus, read_lines
@@ -112,7 +112,7 @@ def test_whole_subwords_are_hidden_in_training_only():
 
 @pytest.mark.parametrize(("share", "count"), [(0, 1000), (0.2, 800), (0.99, 333)])
 def test_joined_pairs_stay_whole_aligned_and_within_the_length(share, count):
-    lines = joined([([n, END], [n, -n, END]) for n in range(2, 1002)], share, longest=7)
+    lines = join_pairs([([n, END], [n, -n, END]) for n in range(2, 1002)], share, longest=7)
     assert len(lines) == pytest.approx(count, rel=0.05)
     assert sorted(n for source, _ in lines for n in source[:-1]) == list(range(2, 1002))
     for source, target in lines:

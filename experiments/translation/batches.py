@@ -8,7 +8,7 @@ from image_transformer.training.buckets import padded_lengths
 Encoded = list[tuple[Tokens, Tokens]]  # sources and their targets
 
 
-def joined(pairs: Encoded, share: float, longest: int) -> Encoded:
+def join_pairs(pairs: Encoded, share: float, longest: int) -> Encoded:
     """Put a share of the pairs on the ends of others. A model that saw only single sentences drops a second one."""
     random, lines = np.random.default_rng(0), Encoded()
     for n, joins in zip(random.permutation(len(pairs)), random.random(len(pairs)) < share, strict=True):

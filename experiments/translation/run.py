@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from experiments.runs import StoredRun, digests, fingerprint, fit
-from experiments.translation.batches import Encoded, Rows, joined
+from experiments.translation.batches import Encoded, Rows, join_pairs
 from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, Search
 from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
@@ -60,7 +60,7 @@ def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tup
     training, validation = (usable(splits[name], subwords, data.length, name) for name in names)
     say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
     longest = max(len(source) for source, _ in training)
-    training = joined(training, data.joined, longest)
+    training = join_pairs(training, data.joined, longest)
     facts = {
         "fingerprint": fingerprint(*(digests("\n".join(pair).encode() for pair in splits[name]) for name in names)),
         "longest": longest,
