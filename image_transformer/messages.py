@@ -12,6 +12,11 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 image" or "2,000 images"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def show(result: object) -> None:
     if not muted:
         print(result, flush=True)

@@ -3,11 +3,11 @@
 import zlib
 
 import numpy as np
-import skimage.data
 
 from image_transformer.data.arrays import read_array
 from image_transformer.data.dataset import SPLITS
 from image_transformer.data.source import Source
+from image_transformer.errors import require_library
 
 PHOTOS = {"astronaut": "astronaut", "cat": "chelsea", "coffee": "coffee", "tissue": "immunohistochemistry"}
 SIDE = 32
@@ -21,6 +21,9 @@ def crops(region: np.ndarray, stride: int) -> np.ndarray:
 
 def read_photos() -> dict[str, Source]:
     """Each photograph is a class."""
+    require_library("skimage.data", "scikit-image", "The built-in data")
+    import skimage.data
+
     cut = [cut_photo(getattr(skimage.data, function)()) for function in PHOTOS.values()]
     sources = {}
     for split, parts in zip(SPLITS, zip(*cut, strict=True), strict=True):

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import tomli_w
 
 from image_transformer import devices, hosts
 from image_transformer.config_file import flatten, layered, settings_of, tables_of
@@ -20,9 +19,10 @@ from image_transformer.files import in_a_bucket, location, write_whole
 from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.locks import lock
 from image_transformer.training.metrics import read_metrics
+from image_transformer.version import VERSION
 
 FORMAT_VERSION = 1
-PACKAGES = ("image-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON = "training_hashes.npy"
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
 PLACES = {"data.source", "data.data_dir"}
@@ -117,6 +117,8 @@ class RunFolder:
         )
 
     def start_or_resume(self, config: Any, facts: dict[str, Any], files: dict[str, bytes]) -> None:
+        import tomli_w  # only training needs it
+
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
             self.require_same(config, facts)
         if not resuming:
@@ -125,7 +127,8 @@ class RunFolder:
                 not parent or "init_from" in facts,
                 f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
             )
-            versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+            versions = {"python": platform.python_version(), "image-transformer": VERSION}
+            versions |= {name: version(name) for name in PACKAGES}
             self.write_record({"format_version": FORMAT_VERSION, "versions": versions, **facts})
             for name, content in files.items():
                 write_whole(self.path / name, content)

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from image_transformer import hosts
@@ -20,17 +21,26 @@ def read_metrics(folder: Path) -> list[Row]:
         raise UserError(f"{path} is damaged: {error}. Mend the line, or move the file away.") from error
 
 
+def has_tensorboard() -> bool:
+    try:
+        import_module("tensorboardX")  # slow to import, and only training uses it
+    except ImportError:
+        return False
+    return True
+
+
 class MetricsWriter:
     """Only the first host writes."""
 
     def __init__(self, folder: Path, step: int) -> None:
         """Rows after `step`, where training resumes, are dropped: they are about to be measured again."""
-        from tensorboardX.event_file_writer import EventsWriter  # slow to import, and only training needs it
-
         self.path, self.events = folder / "metrics.jsonl", None
         self.rows = [row for row in read_metrics(folder) if row["step"] <= step] if hosts.is_first() else []
         if hosts.is_first():
             self.write_rows()
+        if hosts.is_first() and has_tensorboard():
+            from tensorboardX.event_file_writer import EventsWriter
+
             (folder / "tensorboard").mkdir(exist_ok=True)
             # Unlike the usual writer, this one has no thread, in which a full disk's error would get lost.
             self.events = EventsWriter(str(folder / "tensorboard" / "events"))
@@ -38,14 +48,14 @@ class MetricsWriter:
 
     def add(self, step: int, row: Row) -> None:
         self.rows.append({"step": step, **row})
-        if self.events:
+        if hosts.is_first():
             self.write_rows()
             self.write_event(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in row.items()]})
 
     def write_event(self, **fields: object) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
         if self.events:
+            from tensorboardX.proto.event_pb2 import Event
+
             with naming(self.path.parent / "tensorboard"):
                 self.events.write_event(Event(wall_time=time.time(), **fields))
                 self.events.flush()

@@ -14,11 +14,12 @@ from flax import nnx
 from image_transformer import devices, hosts
 from image_transformer.batching import in_batches, joined
 from image_transformer.config import OptimizerConfig, TrainConfig
+from image_transformer.errors import require_library
 from image_transformer.messages import progress, say
 from image_transformer.training.batches import Batches, Examples
 from image_transformer.training.checkpoints import CheckpointWriter, checksum
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import MetricsWriter
+from image_transformer.training.metrics import MetricsWriter, has_tensorboard
 from image_transformer.training.state import State, initial_state, outline_state, scored_item
 from image_transformer.training.step import make_step
 from image_transformer.training.watching import Tally, require_finite, stop_requests
@@ -29,6 +30,13 @@ LESS_MEMORY = (
     "A higher train.accumulation, model.rematerialise = true and train.shard_state = true all save memory and leave "
     "the result as it is. Otherwise, lower train.batch_size."
 )
+
+
+def check_libraries() -> None:
+    """To be called before the data is read."""
+    require_library("tomli_w", "tomli-w", "Training")
+    if not has_tensorboard():
+        say("This run will have no TensorBoard events. For those, run: pip install tensorboardX")
 
 
 class Trainer:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from image_transformer.config import Config
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.errors import require
-from image_transformer.layers.kernels.choice import kernel_name
 from image_transformer.measuring.choosing import HeldOut, split_title, unseen
 from image_transformer.messages import say
 from image_transformer.model.image_model import ImageModel
 from image_transformer.trained.run import Run, load
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.trainer import Trainer
-from image_transformer.training.weights import build, count_parameters
+from image_transformer.training.trainer import Trainer, check_libraries
+from image_transformer.training.weights import build
 from image_transformer.workflows.fine_tuning import starting_point, take_weights
 from image_transformer.workflows.reports import report
 
@@ -43,6 +42,21 @@ def train(
     return run
 
 
+class Setup(NamedTuple):
+    """All that training needs. Making it leaves the run's folder as it is."""
+
+    config: Config  # with the data's full name
+    model: ImageModel
+    training: Split
+    validation: HeldOut
+    facts: dict[str, Any]  # for the run's record
+    hashes: np.ndarray  # of every image that the weights will have been trained on
+
+    def trainer(self) -> Trainer:
+        train, optimizer = self.config.train, self.config.optimizer
+        return Trainer(self.model, self.training, self.validation.images, train, optimizer, "bits_per_dim")
+
+
 def fit(
     config: Config,
     folder: RunFolder,
@@ -51,6 +65,17 @@ def fit(
     kind: type[ImageModel] = ImageModel,
 ) -> HeldOut:
     """Gives the images that were validated on."""
+    setup = set_up(config, folder, init_from, kind)
+    with folder.claim(setup.config, setup.facts, setup.hashes):
+        trainer = setup.trainer()
+        if profile:
+            trainer.trace(folder.path / "tensorboard")
+        trainer.fit(folder)
+    return setup.validation
+
+
+def set_up(config: Config, folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel]) -> Setup:
+    check_libraries()
     devices.use_cores()
     start = starting_point(folder, init_from, kind)
     with hosts.together():
@@ -67,7 +92,8 @@ def fit(
             for name, part in splits.items()
         }
     title, validation = unseen(start.hashes, split_title(config.data, dataset, "validation"), splits["validation"])
-    validation = validation.spread(config.train.validation_images)
+    held_out = HeldOut(dataset.source, title, validation.spread(config.train.validation_images))
+    say(f"{len(splits['train']):,} training images from {dataset.source}.")
 
     model = build(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)), config.train.seed)
     if start.parent:
@@ -75,14 +101,7 @@ def fit(
     facts = {"model_class": kind.__name__, "data": facts_of(dataset, splits, classes)}
     if init_from:
         facts["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
-
-    with folder.claim(config, facts, np.union1d(splits["train"].hashes, start.hashes)):
-        say(f"{describe(model)}; {len(splits['train']):,} training images from {dataset.source}.")
-        trainer = Trainer(model, splits["train"], validation, config.train, config.optimizer, "bits_per_dim")
-        if profile:
-            trainer.trace(folder.path / "tensorboard")
-        trainer.fit(folder)
-    return HeldOut(dataset.source, title, validation)
+    return Setup(config, model, splits["train"], held_out, facts, np.union1d(splits["train"].hashes, start.hashes))
 
 
 def facts_of(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str]) -> dict[str, Any]:
@@ -92,9 +111,3 @@ def facts_of(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str])
         "classes": list(classes),
         "images": {name: len(images) for name, images in splits.items()},
     }
-
-
-def describe(model: ImageModel) -> str:
-    dtype = model.transformer.dtype
-    kernel = kernel_name(dtype, model.config.relative_distance > 0)
-    return f"{count_parameters(model):,} parameters on {devices.describe()}, in {dtype} with {kernel} attention"
