@@ -18,7 +18,7 @@ from image_transformer.training.batches import Examples
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.state import scored_item
 from image_transformer.training.trainer import Trainer
-from image_transformer.training.weights import build, count_parameters, on_devices, outline
+from image_transformer.training.weights import build, describe, on_devices, outline, with_weights
 
 Config = TypeVar("Config")
 
@@ -47,7 +47,6 @@ def fit(
     devices.use_cores()
     with folder.claim(config, facts, trained_on, files):
         model = build(make_model, config.train.seed)
-        say(f"{count_parameters(model):,} parameters on {devices.describe()}.")
         Trainer(model, *examples, config.train, config.optimizer, metric).fit(folder)
 
 
@@ -63,6 +62,8 @@ class StoredRun(Generic[Config]):
         self.facts = folder.record[experiment]
         self.graph, shapes = outline(self.make_model)
         self.weights, self.step, self.checkpoint = folder.read_weights(shapes, scored_item(config.optimizer))
+        if devices.platform() != "cpu":
+            say(describe(nnx.merge(self.graph, shapes)))
 
     def make_model(self, rngs: nnx.Rngs) -> nnx.Module:
         raise NotImplementedError
@@ -70,6 +71,10 @@ class StoredRun(Generic[Config]):
     def compiled(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         """`function(model, batch, *settings)`, which the devices share, with the model filled in."""
         return partial(on_devices(self.graph, function), self.weights)
+
+    def on_one_device(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        """The same for work that is no batch."""
+        return partial(jax.jit(with_weights(self.graph, function)), jax.device_get(self.weights))
 
     def unseen(self, own: np.ndarray, noun: str) -> np.ndarray:
         """The places of the digests that the run has not seen."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from image_transformer.measuring.evaluation import evaluate
     from image_transformer.measuring.real_images import examples, nearest_training_images
     from image_transformer.trained.run import Run, load
+    from image_transformer.workflows.dry_runs import dry_run
     from image_transformer.workflows.experiment import train
     from image_transformer.workflows.sweeps import sweep
 
@@ -26,6 +27,7 @@ __all__ = [
     "Run",
     "UserError",
     "compare",
+    "dry_run",
     "evaluate",
     "examples",
     "join_hosts",
@@ -41,6 +43,7 @@ __all__ = [
 HOMES = {
     "Run": "trained.run",
     "compare": "measuring.comparison",
+    "dry_run": "workflows.dry_runs",
     "evaluate": "measuring.evaluation",
     "examples": "measuring.real_images",
     "join_hosts": "hosts",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -34,13 +35,22 @@ def platform() -> str:
     return jax.default_backend()
 
 
-def compute_dtype(precision: str) -> jnp.dtype:
-    # XLA has no fast bfloat16 products on a CPU.
-    return jnp.dtype(jnp.bfloat16 if precision == "mixed" and platform() != "cpu" else jnp.float32)
-
-
 def has_bfloat16() -> bool:
-    return float(getattr(jax.local_devices()[0], "compute_capability", "inf")) >= 8
+    """Whether bfloat16 products are fast: on a TPU, and on NVIDIA's GPUs from Ampere on."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "inf")
+    return platform() != "cpu" and not capability.startswith("gfx") and float(capability) >= 8  # AMD's have no cuDNN
+
+
+def compute_dtype(precision: str) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16 if precision == "mixed" and has_bfloat16() else jnp.float32)
+
+
+@contextlib.contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Programs are traced in this. Left alone, an accelerator rounds float32 factors to TF32 or bfloat16."""
+    exact = precision == "float32" and platform() != "cpu"
+    with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+        yield
 
 
 def describe() -> str:
@@ -48,10 +58,29 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}{hosts}"
 
 
+def memory_limit() -> int:
+    """The bytes that JAX may take of each accelerator, or the machine's memory for a CPU."""
+    if platform() == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 12 * 10**9)  # some allocators do not say
+
+
+def peak_bytes() -> int:
+    """The most that one accelerator has held, or on a CPU the whole process."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"]
+    import resource  # Windows lacks it
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def spare_bytes() -> int:
-    """What one job, such as holding the data or a cache, may take of each device's memory."""
-    statistics = jax.local_devices()[0].memory_stats()
-    return statistics["bytes_limit"] // 4 if statistics else 2**24  # a CPU is fastest within its caches
+    """What one job, such as holding the data or a KV cache, may take of each device's memory."""
+    return 2**24 if platform() == "cpu" else memory_limit() // 4  # a CPU is fastest within its caches
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 @contextlib.contextmanager
@@ -59,7 +88,7 @@ def if_memory_runs_out(advice: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the second when it places an array
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"The device ran out of memory. {advice}") from error
 

@@ -1,8 +1,10 @@
 """Several processes as one program. Every host runs the same calls in the same order; the first one writes."""
 
+import socket
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +29,26 @@ def join_hosts(coordinator: str | None = None, count: int | None = None, index: 
             count,
             index,
             cluster_detection_method="deactivate" if explicit else None,
-            coordinator_bind_address=coordinator,  # the named interface only, where JAX would listen on all
+            coordinator_bind_address=listening_address(coordinator) if coordinator and index == 0 else None,
             shutdown_timeout_seconds=30,
         )
     except ValueError as error:
         raise UserError(f"JAX found no cluster: {error} Give --coordinator, --hosts and --host-index.") from error
     messages.muted = not is_first()
+
+
+def listening_address(coordinator: str) -> str | None:
+    """The named interface only, or None for all of them.
+
+    Many systems resolve their own name to loopback, while the other hosts resolve it to the real address.
+    """
+    host = coordinator.rpartition(":")[0].strip("[]")
+    try:
+        addresses = {str(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except socket.gaierror as error:
+        raise UserError(f"The coordinator's host, {host}, cannot be found: {error.strerror}.") from error
+    asked_for = host in addresses or host.lower() == "localhost"
+    return coordinator if asked_for or not any(ip_address(address).is_loopback for address in addresses) else None
 
 
 def is_first() -> bool:

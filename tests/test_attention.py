@@ -74,7 +74,7 @@ def test_fast_attention_equals_dense(kernel, pattern, length):
 
 @pytest.mark.parametrize("name", ["window", "1D ragged", "2D ragged", "full"])
 def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
-    monkeypatch.setattr("image_transformer.layers.kernels.blocked.SCORE_BYTES", 0)
+    monkeypatch.setattr("image_transformer.layers.kernels.blocked.CPU_SCORE_BYTES", 0)
     assert_equals_dense(blocked_attention, *CASES[name], jnp.float32, 2e-5)
 
 

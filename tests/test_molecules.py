@@ -17,7 +17,7 @@ from experiments.molecules.model import MoleculeModel
 from experiments.molecules.run import MoleculeRun
 from experiments.molecules.table import read_table
 from image_transformer import UserError
-from image_transformer.training.trainer import Trainer
+from image_transformer.training.trainer import Plan, Trainer
 
 SIZES = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 16, "dropout": 0.0}
 KINDS = {"relations": {}, "none": {"relations": False}, "bonded": {"bonded_only": True}}
@@ -163,7 +163,7 @@ def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
 
 
 def test_compare_resumes_runs_of_a_given_time(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Trainer, "steps_that_fit", lambda _: 2)
+    monkeypatch.setattr(Trainer, "plan", lambda _: Plan(2, 1, 2))
     settings = {f"model.{name}": value for name, value in SIZES.items()} | {"data.buckets": 1, "train.validations": 1}
     options = "--data", write_chains(tmp_path / "a.csv"), "--out", tmp_path / "runs", "--minutes", 1, "--splits", 2
     molecules("compare", *options, *set_flags(settings))

@@ -20,12 +20,14 @@ from image_transformer.errors import require
 from image_transformer.messages import say
 from image_transformer.training.buckets import padded_lengths
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.trainer import check_libraries
 
 BATCH = 64  # for predicting
 
 
 def train(config: Config, out: str | Path) -> "MoleculeRun":
     require(config.data.source, "Name the CSV file with --data.")
+    check_libraries()
     table = read_table(config.data.source, config.data.smiles, config.data.target)
     data = replace(config.data, source=str(Path(config.data.source).resolve()), target=table.target)
     splits = table.splits(data.split_seed)

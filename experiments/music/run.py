@@ -22,6 +22,7 @@ from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
 from image_transformer.messages import say
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.trainer import check_libraries
 
 BATCH = 8  # for scoring
 MOST_TOKENS = 10**6  # to generate
@@ -29,6 +30,7 @@ MOST_TOKENS = 10**6  # to generate
 
 def train(config: Config, out: str | Path) -> "MusicRun":
     require(config.data.source, "Name the music with --data.")
+    check_libraries()
     data = replace(config.data, source=str(Path(config.data.source).expanduser().resolve()))
     corpus = read_corpus(data.source, data.augment)
     encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
@@ -102,12 +104,12 @@ class MusicRun(StoredRun[Config]):
         require(self.config.model.kind != "lstm", "An LSTM has no attention.")
         require(0 <= position < len(tokens), f"The position is from 0 to {len(tokens) - 1}, not {position}.")
 
-        def weights_on_inputs(weights: dict, tokens: jax.Array) -> jax.Array:
-            nnx.merge(self.graph, weights).log_probs(tokens[None], trace=(trace := Trace()))
+        def weights_on_inputs(model: MusicModel, tokens: jax.Array) -> jax.Array:
+            model.log_probs(tokens[None], trace=(trace := Trace()))
             return trace.weights(jnp.array([position]))[0, :, :, 0]
 
         # A place's input is the token before it.
-        return np.pad(np.asarray(jax.jit(weights_on_inputs)(self.weights, tokens))[..., 1:], ((0, 0), (0, 0), (0, 1)))
+        return np.pad(np.asarray(self.on_one_device(weights_on_inputs)(tokens))[..., 1:], ((0, 0), (0, 0), (0, 1)))
 
     def generate(
         self, count: int, temperature: float = 1.0, seed: int = 0, opening: np.ndarray | None = None
@@ -117,8 +119,8 @@ class MusicRun(StoredRun[Config]):
         require(1 <= count <= MOST_TOKENS, f"The number of new tokens is from 1 to {MOST_TOKENS:,}, not {count}.")
         kept = np.append([] if opening is None else opening, np.full(count, -1)).astype(np.int32)
 
-        def draw(weights: dict, kept: jax.Array) -> jax.Array:
-            decoder = MusicDecoder(nnx.merge(self.graph, weights), len(kept))
+        def draw(model: MusicModel, kept: jax.Array) -> jax.Array:
+            decoder = MusicDecoder(model, len(kept))
             return sample(decoder, kept[None, :, None], checked_seed(seed), jnp.zeros(1, int), sampling)[0, :, 0]
 
-        return np.asarray(jax.jit(draw)(jax.device_get(self.weights), kept))
+        return np.asarray(self.on_one_device(draw)(kept))

@@ -23,6 +23,7 @@ from image_transformer.batching import by_length
 from image_transformer.errors import require
 from image_transformer.messages import progress, say
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.trainer import check_libraries
 
 SUBWORDS = "subwords.model"  # in a run folder
 CPU_BEAMS, OTHER_BEAMS = 64, 1024  # that each device searches at once
@@ -32,6 +33,7 @@ USUAL = Search()
 def train(config: Config, out: str | Path) -> "TranslationRun":
     data, folder = config.data, RunFolder(out)
     require(data.source, "Name the text with --data.")
+    check_libraries()
     if not data.source.startswith("tfds:"):
         data = replace(data, source=str(Path(data.source).expanduser().resolve()))
     # A run keeps its vocabulary, whatever another version of the library would learn.
@@ -134,6 +136,5 @@ class TranslationRun(StoredRun[Config]):
             1 < len(source) <= longest, f"The sentence must have 1 to {longest - 1} subwords, not {len(source) - 1}."
         )
         target = self.search([source])[0]
-        attend = jax.jit(lambda weights, *pair: nnx.merge(self.graph, weights).cross_attention(*pair))
-        weights = attend(self.weights, np.array([source]), np.array([target]))[0]
+        weights = self.on_one_device(Translator.cross_attention)(np.array([source]), np.array([target]))[0]
         return self.subwords.spelled(source), self.subwords.spelled(target), np.asarray(weights)

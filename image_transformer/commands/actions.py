@@ -33,7 +33,12 @@ def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
 
 def train(args: argparse.Namespace) -> None:
     config = config_from(args, dict(map(parse_override, args.set)), args.seed)
-    it.train(config, folder_for(args), args.init_from, args.profile)
+    require(args.dry_run or not args.json, "--json goes with --dry-run. A run's figures are in its metrics.jsonl.")
+    if args.dry_run:
+        forecast = it.dry_run(config, folder_for(args), args.init_from)
+        show(json.dumps(asdict(forecast)) if args.json else forecast)
+    else:
+        it.train(config, folder_for(args), args.init_from, args.profile)
 
 
 def sweep(args: argparse.Namespace) -> None:

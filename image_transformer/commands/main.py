@@ -44,7 +44,10 @@ def parser() -> Parser:
         subparser.add_argument("--out", metavar="FOLDER", help="(default: one under runs/)")
         subparser.add_argument("--init-from", metavar="RUN", help="start from this run's model and weights")
     training.add_argument("--seed", type=int, metavar="N")
-    training.add_argument("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
+    add = training.add_mutually_exclusive_group().add_argument
+    add("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
+    add("--dry-run", action="store_true", help="time a few steps, print the run's size, memory and time, and stop")
+    training.add_argument("--json", action="store_true", help="with --dry-run: print one JSON object")
     sweeping.add_argument("--seeds", type=int, nargs="+", default=[], metavar="N")
 
     add = command_on_a_run("evaluate", evaluate, "Measure exact bits/dim.").add_argument

@@ -73,7 +73,7 @@ class SelfAttention(Attention):
         queries, (keys, values) = self.queries(x), self.keys_and_values(x)
         if places.rotations is not None:
             queries, keys = rotate(queries, places.rotations), rotate(keys, places.rotations)
-        tables = self.relative[...].astype(x.dtype) if self.config.relative_distance else None
+        tables = self.relative[...] if self.config.relative_distance else None
         table = tables[0] if tables is not None and skews(places.extents, pattern) else None
         if tables is not None and table is None:
             queries, keys = folded_in(queries, keys, tables, places.coordinates, places.extents)

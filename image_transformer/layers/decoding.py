@@ -66,7 +66,7 @@ def decode(
 ) -> tuple[State, Array]:
     """The rule's last state and the chosen tokens, [batch, tokens, channels]. Once `finished`, the rest stay 0."""
     passes, cache = jnp.asarray(model.passes), model.empty_cache(batch)
-    stage_length = model.stage_length(cache)
+    stage_length = min(model.stage_length(cache), len(passes))
 
     def one_pass(number: Array, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
         (state, tokens, cache), positions = carry, passes[number]
@@ -77,19 +77,22 @@ def decode(
             values = values.at[..., channel].set(chosen)
         return state, write(tokens, values, positions), cache
 
-    def one_stage(stage: Any, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
-        (state, tokens, cache), first = carry, stage * stage_length
-        last = jnp.minimum(first + stage_length, len(passes)) if len(passes) > stage_length else len(passes)
+    def one_stage(first: Any, count: int, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+        state, tokens, cache = carry
         carry = state, tokens, model.start_stage(cache, passes[first, 0])
         if finished is None:
-            return jax.lax.fori_loop(first, last, one_pass, carry)
+            return jax.lax.fori_loop(0, count, lambda number, carry: one_pass(first + number, carry), carry)
         return jax.lax.while_loop(
-            lambda loop: (loop[0] < last) & ~finished(loop[1][0]),
+            lambda loop: (loop[0] < first + count) & ~finished(loop[1][0]),
             lambda loop: (loop[0] + 1, one_pass(*loop)),
             (first, carry),
         )[1]
 
+    # Every loop has constant bounds, or a GPU would wait for the host after each pass. A short last stage is apart.
     carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), cache
-    stages = -(-len(passes) // stage_length)
-    # With one stage the loop's bounds are constants, which spares a GPU from reporting back after every pass.
-    return (one_stage(0, carry) if stages == 1 else jax.lax.fori_loop(0, stages, one_stage, carry))[:2]
+    stages, rest = divmod(len(passes), stage_length)
+    if stages > 1:
+        carry = jax.lax.fori_loop(0, stages, lambda n, carry: one_stage(n * stage_length, stage_length, carry), carry)
+    else:
+        carry = one_stage(0, stage_length, carry)
+    return (one_stage(stages * stage_length, rest, carry) if rest else carry)[:2]

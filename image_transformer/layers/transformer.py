@@ -17,6 +17,7 @@ from image_transformer.layers.cache import LayerCache, empty_attention_cache, en
 from image_transformer.layers.dropout import dropout, split
 from image_transformer.layers.feed_forward import FeedForward
 from image_transformer.layers.kernels.blocked import keys_seen
+from image_transformer.layers.kernels.choice import kernel_name
 from image_transformer.layers.layout import Layout, Places, rows
 from image_transformer.layers.norms import Norm
 from image_transformer.layers.patterns import Pattern
@@ -75,6 +76,9 @@ class Transformer(nnx.Module):
         self.layers = nnx.List(layer(config, layout, cross, rngs) for _ in layout.patterns)
         if config.pre_norm:
             self.final_norm = Norm(config)
+        if causal := layout.patterns[0]:
+            skewed = config.relative_distance and skews(layout.extents, causal)
+            self.attention_kernel = "skewed" if skewed else kernel_name(self.dtype, *self.depths(layout))
 
     def __call__(
         self,
@@ -113,16 +117,19 @@ class Transformer(nnx.Module):
         """What each layer's cross-attention reads of an encoder's output, computed once for all steps."""
         return [layer.cross_attention.memory(encoded, visible) for layer in self.layers]
 
+    def depths(self, layout: Layout) -> tuple[int, int]:
+        """Of a head's keys and values."""
+        folded = self.config.relative_distance and not skews(layout.extents, layout.patterns[0])
+        return self.config.head_size + (sum(layout.extents) if folded else 0), self.config.head_size
+
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
         config, length = self.config, len(layout.coordinates)
         farthest = (np.arange(length)[:, None] - layout.neighbours)[layout.neighbours >= 0].max(initial=0)
         inputs = jnp.zeros((batch, min(farthest + lanes, length), config.width * config.token_shift), self.dtype)
         rows = batch * (config.key_value_heads or config.heads)
-        folded = config.relative_distance and not skews(layout.extents, layout.patterns[0])
-        depths = config.head_size + (sum(layout.extents) if folded else 0), config.head_size
         return [
             LayerCache(
-                empty_attention_cache(rows, depths, self.dtype, pattern, length, lanes),
+                empty_attention_cache(rows, self.depths(layout), self.dtype, pattern, length, lanes),
                 inputs,
                 inputs if config.macaron else None,
             )

@@ -2,8 +2,6 @@
 
 import math
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from image_transformer import devices
-from image_transformer.config import Config
+from image_transformer.config import Config, DataConfig, ImageShape
 from image_transformer.data.dataset import Split
 from image_transformer.layers.kernels.blocked import keys_seen
 from image_transformer.model.image_model import ImageModel
@@ -56,10 +54,14 @@ def describe_machine(precision: str) -> tuple[str, str, float]:
     return devices.platform(), devices.describe(), 2 * count * side**3 / fastest
 
 
+def image_shape(data: DataConfig) -> ImageShape:
+    """Of made-up images, which are like CIFAR-10's unless the config says otherwise."""
+    return data.size or 32, data.width or data.size or 32, data.channels or 3
+
+
 def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[str, Any], float]:
     """The row, and the operations that one image needs."""
-    data = config.data
-    shape = (data.size or 32, data.width or data.size or 32, data.channels or 3)
+    shape = image_shape(config.data)
     model = ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES))
     images = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
     examples = replace(Split.of(images), labels=np.arange(count, dtype=np.int32) % len(CLASSES))
@@ -86,7 +88,7 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
         each = sum(times) / len(times)
 
     row = {"job": job, "batch": count, "images_per_s": count / each, "seconds": each}
-    row |= {"compile_seconds": max(first - each, 0), "peak_memory_mb": peak_bytes() / 1e6}
+    row |= {"compile_seconds": max(first - each, 0), "peak_memory_mb": devices.peak_bytes() / 1e6}
     return row, forward_operations(model) * (3 if job == "train" else 1)
 
 
@@ -94,13 +96,6 @@ def timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
-
-
-def peak_bytes() -> int:
-    """Of one accelerator, or on a CPU of the whole process."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def forward_operations(model: ImageModel) -> float:

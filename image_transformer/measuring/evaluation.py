@@ -8,7 +8,7 @@ import numpy as np
 
 from image_transformer.config import UPSCALING_TEMPERATURE
 from image_transformer.data.dataset import Split
-from image_transformer.errors import require
+from image_transformer.errors import require, require_library
 from image_transformer.measuring.choosing import HeldOut, held_out
 from image_transformer.measuring.proof import Proof, prove
 from image_transformer.measuring.upscaling import Quality, bicubic, quality
@@ -70,9 +70,14 @@ def evaluate(
     """
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
     require(prove_images is None or prove_images >= 1, f"--prove needs at least 1 image, not {prove_images}.")
+    upscales = run.config.model.conditioning == "small_image" and upscale_images
+    if upscales:
+        require_library("skimage.metrics", "scikit-image", "SSIM")
+    if prove_images:
+        require_library("constriction", "constriction", "--prove")
     chosen = held_out(run, data, split, limit, unconditional)
     result, images = score(run, chosen, batch_size), chosen.images
-    if run.config.model.conditioning == "small_image" and upscale_images:
+    if upscales:
         result = replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:]["images"], temperature))
     if prove_images:
         first = images[:prove_images]

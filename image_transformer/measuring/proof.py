@@ -7,11 +7,9 @@ and cannot reach its claim.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import constriction
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.experimental import io_callback
 
@@ -19,16 +17,15 @@ from image_transformer.batching import Arrays
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import progress
 from image_transformer.model.drawing import ImageDecoder, with_rounded_kernels
-from image_transformer.model.image_model import Batch
+from image_transformer.model.image_model import Batch, ImageModel
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import file_bits_per_dim
 from image_transformer.trained import batch_sizes
 from image_transformer.trained.run import Run
-from image_transformer.training.weights import Weights, split
+from image_transformer.training.weights import split, with_weights
 
 CODER_BITS = 24  # the coder's probabilities have this many, so it never spends more on a value
 SLACK_PER_VALUE, SLACK = 0.002, 64  # bits, for rounded probabilities and for the end of the stream
-DISTRIBUTIONS = constriction.stream.model.Categorical(perfect=False)
 
 # (probabilities [values, 256], where those values are in [images, tokens, channels]) -> the values
 Coder = Callable[[np.ndarray, tuple], np.ndarray]
@@ -73,6 +70,9 @@ class Codec:
     """Both directions run one compiled loop, at one batch size, on one device, so they see the very same numbers."""
 
     def __init__(self, run: Run, count: int, given: Arrays) -> None:
+        from constriction import stream  # only a proof needs it
+
+        self.coders, self.distributions = stream.queue, stream.model.Categorical(perfect=False)
         self.order, self.count, self.given = run.model.order, count, given
         self.batch = min(count, batch_sizes.for_drawing(run.model) // jax.device_count())
         graph, weights = split(run.model)
@@ -82,25 +82,24 @@ class Codec:
             values = jax.ShapeDtypeStruct(log_probs.shape[:2], jnp.int32)
             return start, io_callback(self.code, values, jnp.exp(log_probs), start, positions, channel, ordered=True)
 
-        def loop(weights: Weights, given: Batch, start: Array) -> Array:
-            decoder = ImageDecoder(with_rounded_kernels(nnx.merge(graph, weights)), given)
-            return decode(decoder, self.batch, choose, start)[1]
+        def loop(model: ImageModel, given: Batch, start: Array) -> Array:
+            return decode(ImageDecoder(with_rounded_kernels(model), given), self.batch, choose, start)[1]
 
-        self.loop = jax.jit(loop)
+        self.loop = jax.jit(with_weights(graph, loop))
 
     def compress(self, images: np.ndarray) -> bytes:
-        encoder, tokens = constriction.stream.queue.RangeEncoder(), self.order.to_tokens(images).astype(np.int32)
+        encoder, tokens = self.coders.RangeEncoder(), self.order.to_tokens(images).astype(np.int32)
 
         def write(probabilities: np.ndarray, places: tuple) -> np.ndarray:
-            encoder.encode(values := tokens[places].ravel(), DISTRIBUTIONS, probabilities)
+            encoder.encode(values := tokens[places].ravel(), self.distributions, probabilities)
             return values
 
         self.drive(write, "Encoding")
         return encoder.get_compressed().tobytes()
 
     def decompress(self, stream: bytes) -> np.ndarray:
-        decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(stream, np.uint32))
-        return self.drive(lambda probabilities, _: decoder.decode(DISTRIBUTIONS, probabilities), "Decoding")
+        decoder = self.coders.RangeDecoder(np.frombuffer(stream, np.uint32))
+        return self.drive(lambda probabilities, _: decoder.decode(self.distributions, probabilities), "Decoding")
 
     def drive(self, coder: Coder, label: str) -> np.ndarray:
         self.coder, batches = coder, []

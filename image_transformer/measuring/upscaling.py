@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
-from skimage.metrics import structural_similarity
 
 from image_transformer.model.small_image import area_sums
 from image_transformer.pictures import Beside, to_picture
@@ -22,6 +21,8 @@ class Quality:
 
 
 def quality(results: np.ndarray, truths: np.ndarray, sources: np.ndarray) -> Quality:
+    from skimage.metrics import structural_similarity  # slow to import, and only this needs it
+
     factor, side = truths.shape[1] // sources.shape[1], min(truths.shape[1:3])
     # The floor is the error of rounding to whole levels; without it one perfect image would make the mean infinite.
     errors = np.square(results.astype(float) - truths).mean((1, 2, 3)).clip(1 / 12)

@@ -15,6 +15,7 @@ from image_transformer.config import UPSCALING_TEMPERATURE, Config, ImageShape
 from image_transformer.config_file import read_config
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed
+from image_transformer.messages import say
 from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.inspection import attention_weights, mean_states
@@ -24,7 +25,7 @@ from image_transformer.trained.summary import summary_html
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import Row, read_metrics
 from image_transformer.training.state import scored_item
-from image_transformer.training.weights import Weights, on_devices, outline, split
+from image_transformer.training.weights import Weights, describe, on_devices, outline, split
 
 PRETRAINED = Path(__file__).parent.parent / "pretrained"
 
@@ -46,7 +47,10 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
     config, data = read_config(folder.config_file), record["data"]
     graph, shapes = outline_for(config, tuple(data["image_shape"]), data["classes"], model)
     weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
-    return Run(nnx.merge(graph, weights), config, folder, step, data["classes"], title)
+    run = Run(nnx.merge(graph, weights), config, folder, step, data["classes"], title)
+    if devices.platform() != "cpu":  # where there is a choice of precision and kernel
+        say(describe(run.model))
+    return run
 
 
 def folder_of(path: str | Path) -> RunFolder:

@@ -103,30 +103,35 @@ class RunFolder:
             with hosts.together():
                 if hosts.is_first():
                     self.require_no_other_files()
+                    self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
+                    self.require_usable(config, facts)
                     self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
             yield
 
     def require_no_other_files(self) -> None:
         require(not self.path.is_file(), f"{self.path} is a file. Name a folder with --out.")
-        self.path.mkdir(parents=True, exist_ok=True)
         empty = not self.path.exists() or all(path.name.startswith(".") for path in self.path.iterdir())
         require(
             empty or (self.record_file.exists() and "versions" in self.record),
             f"{self.path} holds files but no run. Name a new or empty folder with --out.",
         )
 
+    def require_usable(self, config: Any, facts: dict[str, Any]) -> None:
+        """The folder is new, or holds a run that this one can go on with. Nothing is written."""
+        self.require_no_other_files()
+        if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
+            self.require_same(config, facts)
+        parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
+        require(
+            not parent or "init_from" in facts,
+            f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
+        )
+
     def start_or_resume(self, config: Any, facts: dict[str, Any], files: dict[str, bytes]) -> None:
         import tomli_w  # only training needs it
 
-        if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
-            self.require_same(config, facts)
-        if not resuming:
-            parent = self.record.get("init_from") if self.record_file.exists() else None
-            require(
-                not parent or "init_from" in facts,
-                f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
-            )
+        if not self.checkpoints.steps():
             versions = {"python": platform.python_version(), "image-transformer": VERSION}
             versions |= {name: version(name) for name in PACKAGES}
             self.write_record({"format_version": FORMAT_VERSION, "versions": versions, **facts})

@@ -1,32 +1,41 @@
 """One training step: a pure function of the state, the batch and the step's number."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.stages import Compiled, Wrapped
 
-from image_transformer import devices
+from image_transformer import devices, hosts
 from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.training.batches import Batch
 from image_transformer.training.optimizer import make_optimizer
-from image_transformer.training.state import State, placement, spec, split_axis
-from image_transformer.training.weights import Weights
+from image_transformer.training.state import State, outline_state, placement, spec, split_axis
+from image_transformer.training.weights import Weights, precision_of
 
-Step = Callable[[State, Batch, int, int], tuple[State, Array]]  # also takes the step's number and the total
+Step = Wrapped  # (state, batch, the step's number, the total) -> (state, loss)
+MEMORY_SHARE = 2 / 3  # of the device's, for a step. The data may take a quarter, and validation some of the rest.
 
 
-def in_rounds(batch: Batch, places: Array, train: TrainConfig) -> tuple[Batch, Array]:
-    """One device's share of the batch as equal rounds, [rounds, examples, ...].
+def count_microbatches(share: int, wanted: float) -> int:
+    """The fewest equal parts of a device's share of the batch that are at least as many as wanted."""
+    return next((count for count in range(1, share) if count >= wanted and share % count == 0), share)
+
+
+def in_microbatches(batch: Batch, places: Array, train: TrainConfig) -> tuple[Batch, Array]:
+    """One device's share of the batch as [microbatches, examples, ...].
 
     A CPU always takes a little at a time, which is faster and bounds its memory.
     """
-    share, values = len(places), sum(x.size for x in batch.values())
+    values = sum(x.size for x in batch.values())
     wanted = max(train.accumulation, values / train.cpu_round_values if devices.platform() == "cpu" else 1)
-    rounds = next((n for n in range(1, share) if n >= wanted and share % n == 0), share)
-    return jax.tree.map(lambda x: x.reshape(rounds, -1, *x.shape[1:]), (batch, places))
+    count = count_microbatches(len(places), wanted)
+    return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (batch, places))
 
 
 def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
@@ -49,13 +58,14 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
         check_vma=False,
     )
     def loss_and_gradients(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Weights]:
-        def add_round(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
+        def add(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
             return jax.tree.map(jnp.add, sums, jax.value_and_grad(share_of_loss)(weights, *part, key)), None
 
         zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
-        sums, _ = jax.lax.scan(add_round, zeros, in_rounds(batch, places, train))
+        sums, _ = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
         return jax.tree.map(sum_over_devices, sums)
 
+    @devices.matmul_precision(precision_of(nnx.merge(graph, weights)))
     def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:
         key = jax.random.fold_in(jax.random.key(train.seed, impl="threefry2x32"), number)
         places = jnp.arange(devices.divisible(train.batch_size))
@@ -69,3 +79,34 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
         return updated, loss
 
     return jax.jit(step, donate_argnums=0, out_shardings=(placement(weights, train, config), devices.sharding()))
+
+
+def memory_needed(program: Compiled) -> int:
+    """By the compiler's count, on each device."""
+    use: Any = program.memory_analysis()
+    return use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes + use.temp_size_in_bytes
+
+
+def step_that_fits(
+    graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig, batches: Sequence[Batch]
+) -> tuple[Step, int]:
+    """The step with as many microbatches as an accelerator's memory calls for, and their number.
+
+    `batches` has one of each shape. What is compiled here is not compiled again when the step is called.
+    """
+    state, share = outline_state(weights, train, config), devices.divisible(train.batch_size) // jax.device_count()
+    count = count_microbatches(share, train.accumulation)
+    while True:
+        step = make_step(graph, weights, replace(train, accumulation=count), config)
+        if devices.platform() == "cpu" or count == share:
+            return step, count
+        try:
+            needed = max(memory_needed(step.lower(state, batch, 0, 1).compile()) for batch in batches)
+            excess = needed / (MEMORY_SHARE * devices.memory_limit())
+        except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses, and a GPU's tries kernels out
+            if not devices.is_out_of_memory(error):
+                raise
+            excess = 2
+        if (excess := float(hosts.largest(float(excess)))) <= 1:
+            return step, count
+        count = count_microbatches(share, count * excess)

@@ -3,8 +3,9 @@
 import math
 import time
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +16,27 @@ from image_transformer import devices, hosts
 from image_transformer.batching import in_batches, joined
 from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.errors import require_library
-from image_transformer.messages import progress, say
-from image_transformer.training.batches import Batches, Examples
+from image_transformer.messages import counted, progress, say
+from image_transformer.training.batches import Batch, Batches, Examples
 from image_transformer.training.checkpoints import CheckpointWriter, checksum
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import MetricsWriter, has_tensorboard
 from image_transformer.training.state import State, initial_state, outline_state, scored_item
-from image_transformer.training.step import make_step
+from image_transformer.training.step import Step, step_that_fits
 from image_transformer.training.watching import Tally, require_finite, stop_requests
-from image_transformer.training.weights import Weights, on_devices, split
+from image_transformer.training.weights import Weights, describe, on_devices, split
 
 LOGGED_STEPS = 100  # about how many rows a run's metrics have
 LESS_MEMORY = (
     "A higher train.accumulation, model.rematerialise = true and train.shard_state = true all save memory and leave "
-    "the result as it is. Otherwise, lower train.batch_size."
+    "the result as it is. Otherwise, make the model or its examples smaller."
 )
+
+
+class Plan(NamedTuple):
+    steps: int
+    step_seconds: float
+    seconds: float  # of all the steps and validations
 
 
 def check_libraries() -> None:
@@ -56,8 +63,22 @@ class Trainer:
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
         self.outline = outline_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
-        self.step = make_step(graph, weights, config, optimizer)
+        self.graph, self.description = graph, describe(model)
         self.losses = on_devices(graph, lambda model, batch: model.loss(batch))
+
+    @cached_property
+    def fitted(self) -> tuple[Step, int]:
+        """The step, and its number of microbatches. Finding them may compile, which a finished run is spared."""
+        weights, batches = self.outline["weights"], self.batches.of_each_shape()
+        return step_that_fits(self.graph, weights, self.config, self.optimizer, batches)
+
+    def step(self, state: State, batch: Batch, number: int, total: int) -> tuple[State, jax.Array]:
+        return self.fitted[0](state, batch, number, total)
+
+    @property
+    def microbatch_size(self) -> int:
+        """Over all devices together."""
+        return -(-self.config.batch_size // self.fitted[1])
 
     @devices.if_memory_runs_out(LESS_MEMORY)
     def fit(self, folder: RunFolder) -> None:
@@ -72,7 +93,7 @@ class Trainer:
             state = {name: folder.checkpoints.restore(done, name, like) for name, like in self.outline.items()}
             self.loop(folder, state, Tally(**folder.checkpoints.notes(done)["tally"]), folder.record["steps"])
             return
-        total = self.config.steps or self.steps_that_fit()
+        total = self.config.steps or self.plan().steps
         with hosts.together():
             if hosts.is_first():
                 planned = {"steps": total, "devices": devices.describe(), "compile_seconds": round(compile_seconds, 1)}
@@ -123,48 +144,60 @@ class Trainer:
 
     def validate(self, state: State, limit: float = math.inf) -> float:
         losses = partial(self.losses, state[scored_item(self.optimizer)])
-        count, size = int(min(len(self.validation), limit)), -(-self.config.batch_size // self.config.accumulation)
-        each = joined(in_batches(losses, self.validation.__getitem__, count, size), count)
+        count = int(min(len(self.validation), limit))
+        each = joined(in_batches(losses, self.validation.__getitem__, count, self.microbatch_size), count)
         return float(each.mean(dtype=np.float64))
 
     # What follows works on states that are thrown away.
 
     def compile(self) -> float:
         """Do once all that the loop does, so that no later timing includes compilation."""
-        start, state = time.perf_counter(), self.initial_state()
+        say(self.description)
+        start = time.perf_counter()
+        if (microbatches := self.fitted[1]) > 1:
+            say(f"Each device takes its share of a batch in {microbatches} microbatches, with the same result.")
+        state = self.initial_state()
         for batch in self.batches.of_each_shape():
             state, _ = jax.block_until_ready(self.step(state, batch, 0, 1))
-        self.validate(state, self.config.batch_size)
+        self.validate(state, self.microbatch_size)
         jax.block_until_ready([all_finite(state), *map(checksum, state.values())])
         say(f"Compiled in {(seconds := time.perf_counter() - start):.0f} s.")
         return seconds
 
     def time_steps(self, count: int) -> float:
         """Seconds for each. The first third is not counted, since early steps are slowed by claiming memory."""
-        state, waiting, ends = jax.block_until_ready(self.initial_state()), None, []
+        state, waiting = jax.block_until_ready(self.initial_state()), None
         for number in range(count):
+            if number == count // 3:
+                jax.block_until_ready(state)
+                start = time.perf_counter()
             state, started = self.step(state, self.batches(number), number, count)
             jax.block_until_ready(waiting)
             waiting = started
-            ends.append(time.perf_counter())
-        jax.block_until_ready(waiting)
-        return float(hosts.largest(np.diff([*ends, time.perf_counter()])[count // 3 :].mean()))
+        jax.block_until_ready(state)
+        return float(hosts.largest((time.perf_counter() - start) / (count - count // 3)))
 
     def seconds_per_step(self, seconds: float) -> float:
-        """Measured for about this long."""
+        """Measured for about this long, or for one step if that is longer."""
+        if (first := self.time_steps(1)) > seconds:
+            return first
         rough = self.time_steps(3)
         return self.time_steps(int(seconds / rough)) if seconds > 3 * rough else rough
 
-    def steps_that_fit(self) -> int:
-        """However slow validation is, training gets half the time."""
-        budget = 60 * self.config.minutes
-        step_seconds, state = self.seconds_per_step(min(budget / 30, 10)), self.initial_state()
+    def seconds_per_validation(self) -> float:
+        state, count = jax.block_until_ready(self.initial_state()), min(len(self.validation), 16 * self.microbatch_size)
         start = time.perf_counter()
-        self.validate(state)
-        validating = self.config.validations * float(hosts.largest(time.perf_counter() - start))
-        steps = max(1, int(max(budget - validating, budget / 2) / step_seconds))
-        say(f"{steps:,} steps fit into {self.config.minutes:g} minutes.")
-        return steps
+        self.validate(state, count)
+        return float(hosts.largest(time.perf_counter() - start)) * len(self.validation) / count
+
+    def plan(self, steps: int | None = None) -> Plan:
+        """For these steps, or for as many as fit the minutes. However slow validation is, they get half the time."""
+        budget = 60 * self.config.minutes
+        each, validation = self.seconds_per_step(min(budget / 30, 10)), self.seconds_per_validation()
+        if not steps:
+            steps = max(1, int(max(budget - self.config.validations * validation, budget / 2) / each))
+            say(f"{self.config.minutes:g} minutes hold {counted(steps, 'step')}.")
+        return Plan(steps, each, steps * each + min(self.config.validations, steps) * validation)
 
     def trace(self, directory: Path) -> None:
         self.time_steps(1)

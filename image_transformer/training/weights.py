@@ -10,6 +10,7 @@ from jax import Array
 from image_transformer import devices
 
 Model = TypeVar("Model", bound=nnx.Module)
+Result = TypeVar("Result")
 Weights = dict[str, Any]  # nested dictionaries of arrays
 
 
@@ -32,6 +33,40 @@ def count_parameters(model: nnx.Module) -> int:
     return sum(x.size for x in jax.tree.leaves(split(model)[1]))
 
 
+def precision_of(model: nnx.Module) -> str:
+    """A researcher's own model need not have a config."""
+    return getattr(getattr(model, "config", None), "precision", "mixed")
+
+
+def arithmetic(model: nnx.Module) -> tuple[str, str]:
+    """The precision that was chosen for the device, and the kernel of the model's causal attention."""
+    kernels = (getattr(node, "attention_kernel", None) for _, node in nnx.iter_graph(model))
+    return devices.compute_dtype(precision_of(model)).name, next(filter(None, kernels), "")
+
+
+def describe(model: nnx.Module) -> str:
+    dtype, kernel = arithmetic(model)
+    text = f"{count_parameters(model):,} parameters on {devices.describe()}, in {dtype}"
+    text += f" with {kernel} attention" * bool(kernel)
+    if devices.platform() != "cpu" and precision_of(model) == "mixed":
+        if dtype == "float32":
+            return f"{text}, since this device has no fast bfloat16."
+        if kernel == "blocked":
+            return f"{text}, since its heads, with any relative terms, are too deep for the fused kernel."
+    return f"{text}."
+
+
+def with_weights(graph: nnx.GraphDef, function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function(model, ...)` as a function of the model's weights, to be compiled."""
+
+    def call(weights: Weights, *arguments: Any) -> Result:
+        model = nnx.merge(graph, weights)
+        with devices.matmul_precision(precision_of(model)):
+            return function(model, *arguments)
+
+    return call
+
+
 def on_devices(graph: nnx.GraphDef, function: Callable[..., Array]) -> Callable[..., Array]:
     """`function(model, batch, *settings)` for the devices to share. It takes the weights in place of the model."""
-    return devices.per_device(lambda weights, *arguments: function(nnx.merge(graph, weights), *arguments))
+    return devices.per_device(with_weights(graph, function))

@@ -1,17 +1,24 @@
 """Local attention on any device: the queries in tiles, each with only the keys that it sees."""
 
-from functools import cache
+from functools import cache, partial
+from itertools import zip_longest
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from image_transformer import devices
 from image_transformer.layers.kernels.dense import attend
 from image_transformer.layers.patterns import Pattern
 
 RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
-SCORE_BYTES = 2**22  # more than this are not computed at once
+CPU_SCORE_BYTES = 2**22  # what stays in a CPU's cache
+
+
+def fit_at_once(scores: int) -> bool:
+    """Whether to compute this many scores together. An accelerator pays for each launch, so it does if it can."""
+    return 4 * scores <= (CPU_SCORE_BYTES if devices.platform() == "cpu" else devices.spare_bytes())
 
 
 def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
@@ -22,10 +29,9 @@ def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Patte
     if length <= pattern.tile:
         return attend(queries, keys, values, pattern.visible(np.arange(length)[:, None], np.arange(length)))
     queries, keys, values, visible = in_tiles(queries, keys, values, pattern)
-    tile_bytes = 4 * visible[0].size * heads * len(queries)
-    if tile_bytes * len(visible) <= SCORE_BYTES:
+    if fit_at_once(visible.size * heads * len(queries)):
         return join(attend(queries, keys, values, visible), length)
-    # A tile at a time, with its scores computed again for the gradient, so that they stay in the processor's cache.
+    # A tile at a time, with its scores computed again for the gradient, so that only one tile's are held.
     one_tile = jax.checkpoint(lambda tile: attend(*tile))
     tiles = (*(x.swapaxes(0, 1) for x in (queries, keys, values)), visible)
     return join(jax.lax.map(one_tile, tiles).swapaxes(0, 1), length)
@@ -33,9 +39,34 @@ def blocked_attention(queries: Array, keys: Array, values: Array, pattern: Patte
 
 def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tuple[Array, Array, Array, np.ndarray]:
     """Each as [batch, tiles, tokens, heads, depth], and the mask, [tiles, queries, keys]."""
-    seen, visible = keys_seen(pattern, queries.shape[1])
-    keys, values = (cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:]) for x in (keys, values))
-    return cut(queries, visible.shape[1]), keys, values, visible
+    length = queries.shape[1]
+    visible = keys_seen(pattern, length)[1]
+    return cut(queries, visible.shape[1]), gathered(keys, pattern, length), gathered(values, pattern, length), visible
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def gathered(x: Array, pattern: Pattern, length: int) -> Array:
+    """The keys or values that each tile sees. The gradient is a gather too: a scatter in bfloat16 is slow and rough."""
+    seen = keys_seen(pattern, length)[0]
+    return cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:])
+
+
+def gathered_backward(pattern: Pattern, length: int, _: None, gradient: Array) -> tuple[Array]:
+    copies, runs = copies_of_runs(pattern, length), gradient.reshape(len(gradient), -1, RUN, *gradient.shape[-2:])
+    return (join(jnp.where(copies[..., None, None, None] < 0, 0, runs[:, copies]).sum(1), length),)
+
+
+gathered.defvjp(lambda x, pattern, length: (gathered(x, pattern, length), None), gathered_backward)
+
+
+@cache
+def copies_of_runs(pattern: Pattern, length: int) -> np.ndarray:
+    """Where each run of keys is among those of all tiles, [copies, runs], or -1. Padding is no copy."""
+    seen, visible = keys_seen(pattern, length)
+    places: list[list[int]] = [[] for _ in range(0, length, RUN)]
+    for place in np.flatnonzero(visible.reshape(*visible.shape[:2], -1, RUN).any((1, 3))):
+        places[seen.flat[place]].append(place)
+    return np.array(list(zip_longest(*places, fillvalue=-1)))
 
 
 @cache

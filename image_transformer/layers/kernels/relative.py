@@ -5,13 +5,16 @@ farthest later one, and may have a leading axis of heads. Longer offsets count a
 [queries, keys, depth].
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from image_transformer.layers.kernels.blocked import cut, join
+from image_transformer import devices
+from image_transformer.layers.kernels.blocked import cut, fit_at_once, join
 from image_transformer.layers.kernels.dense import weigh
 from image_transformer.layers.patterns import Pattern
 
@@ -25,7 +28,9 @@ def rows_for(offsets: ArrayLike, table: Array) -> Array:
 
 def looked_up(queries: Array, table: Array, offsets: Array) -> Array:
     """Each query's term for each of its offsets, [tokens, keys], as [batch, heads, tokens, keys]."""
-    return jnp.take_along_axis(queries.swapaxes(1, 2) @ table.mT, rows_for(offsets, table)[None, None], -1)
+    # The look-up's gradient is a scatter, which must add in float32.
+    terms = jnp.matmul(queries.swapaxes(1, 2), table.astype(queries.dtype).mT).astype(jnp.float32)
+    return jnp.take_along_axis(terms, rows_for(offsets, table)[None, None], -1).astype(queries.dtype)
 
 
 def folded_in(
@@ -66,25 +71,29 @@ def skewed_attention(
     tile = min(pattern.tile, TILE, length)
     reach = min(pattern.lookback, (length - 1) // tile * tile)
     rows = rows_for(np.arange(1 - reach - tile, 1), table)
-    padding = (0, 0), (reach, -length % tile), (0, 0), (0, 0)
-    keys, values = (jnp.pad(x.repeat(heads // x.shape[2], 2), padding).swapaxes(1, 2) for x in (keys, values))
+    padding, dtype = ((0, 0), (reach, -length % tile), (0, 0), (0, 0)), queries.dtype
+    # The gradients of overlapping stretches are added up, which must happen in float32.
+    whole = [jnp.pad(x.repeat(heads // x.shape[2], 2), padding).swapaxes(1, 2).astype("f") for x in (keys, values)]
 
-    @jax.checkpoint  # so that only one tile's scores are ever held
+    @jax.checkpoint  # so that scores are not held for the gradient
     def one_tile(part: tuple[Array, Array]) -> Array:
         own, start = part  # [batch, heads, tile, depth]
-        near_keys, near_values = (jax.lax.dynamic_slice_in_dim(x, start, reach + tile, 2) for x in (keys, values))
+        near_keys, near_values = (jax.lax.dynamic_slice_in_dim(x, start, reach + tile, 2).astype(dtype) for x in whole)
         places = start + jnp.arange(-reach, tile)
         visible = pattern.visible(places[reach:, None], places) & (places >= 0)
-        terms = skew(own @ table[..., rows, :].mT)
+        terms = skew(own @ table[..., rows, :].astype(dtype).mT)
         result, (*_, weights, _) = weigh(
             own, near_keys, near_values, jnp.where(visible, terms.astype(jnp.float32), -1e30)
         )
         if value_table is not None:
-            result += jax.linear_transpose(skew, terms)(weights)[0] @ value_table[..., rows, :]
+            result += jax.linear_transpose(skew, terms)(weights)[0] @ value_table[..., rows, :].astype(dtype)
         return result
 
     tiles = cut(queries * depth**-0.5, tile).transpose(1, 0, 3, 2, 4)
-    return join(jax.lax.map(one_tile, (tiles, tile * jnp.arange(len(tiles)))).transpose(1, 0, 3, 2, 4), length)
+    # A CPU is faster in a loop at any size, since it then copies no keys.
+    together = devices.platform() != "cpu" and fit_at_once(tiles.size // depth * (reach + tile))
+    each = jax.vmap(one_tile) if together else partial(jax.lax.map, one_tile)
+    return join(each((tiles, tile * jnp.arange(len(tiles)))).transpose(1, 0, 3, 2, 4), length)
 
 
 def related_attention(

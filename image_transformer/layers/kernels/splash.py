@@ -10,7 +10,10 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from image_transformer.layers.patterns import Pattern
 
-BLOCK = 128  # tokens; the kernel takes only whole blocks
+
+def block_size(pattern: Pattern, length: int) -> int:
+    """The default of 128 tokens starves the matrix units, while a block far past the look-back is mostly masked."""
+    return 128 if length <= 128 else 256 if min(pattern.lookback + 1, length) <= 256 else 512
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class PatternMask(splash.Mask):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.length + -self.length % BLOCK,) * 2
+        return (self.length + -self.length % block_size(self.pattern, self.length),) * 2
 
     def __getitem__(self, block: tuple[slice, slice]) -> np.ndarray:
         tokens, last = np.arange(self.shape[0]), self.length - 1
@@ -35,7 +38,11 @@ def splash_attention(queries: Array, keys: Array, values: Array, pattern: Patter
     """With `interpret`, the kernel runs slowly on any device."""
     length, heads, depth = queries.shape[1:]
     masks = splash.MultiHeadMask([PatternMask(pattern, length)] * heads)
-    kernel = splash.make_splash_mha_single_device(masks, interpret=interpret)
-    padding = (0, 0), (0, -length % BLOCK), (0, 0), (0, 0)
+    block = block_size(pattern, length)
+    sizes = splash.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    )
+    kernel = splash.make_splash_mha_single_device(masks, block_sizes=sizes, interpret=interpret)
+    padding = (0, 0), (0, -length % block), (0, 0), (0, 0)
     heads_first = (jnp.pad(x, padding).swapaxes(1, 2) for x in (queries * depth**-0.5, keys, values))
     return jax.vmap(kernel)(*heads_first).swapaxes(1, 2)[:, :length]

@@ -1,6 +1,6 @@
 """The working memory of one layer's global relative attention and its gradient, by the compiler's own count.
 
-python -m experiments.relative_memory
+python -m benchmarks.relative_memory
 """
 
 import jax

@@ -1,6 +1,6 @@
 """What a training step sends against what it computes, from the compiled program, with CPUs posing as devices.
 
-python -m experiments.communication EXPERIMENT.toml DEVICES [IMAGES_PER_DEVICE]
+python -m benchmarks.communication EXPERIMENT.toml DEVICES [IMAGES_PER_DEVICE]
 """
 
 import math
@@ -38,8 +38,8 @@ def bytes_sent(program: str, count: int) -> Counter[str]:
 path, count, each = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 32
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", count)
-# No rounds or tiles, as on an accelerator: XLA counts a loop's body only once.
-blocked.SCORE_BYTES = sys.maxsize
+# No microbatches or tiles, as on an accelerator: XLA counts a loop's body only once.
+blocked.CPU_SCORE_BYTES = sys.maxsize
 settings = {"train.batch_size": count * each, "train.cpu_round_values": sys.maxsize}
 
 for sharded in (False, True):

@@ -1,4 +1,4 @@
-"""Time the data path on made-up images: python -m experiments.data_benchmark. Linux only; needs 5 GB of disk."""
+"""Time the data path on made-up images: python -m benchmarks.data_reading. Linux only; needs 5 GB of disk."""
 
 import os
 import tempfile

@@ -1,6 +1,6 @@
 """Time this package beside the PyTorch peer on one machine, and print the ratios.
 
-    python -m experiments.beside_peer PYTHON_WITH_TORCH [ROUNDS]
+    python -m benchmarks.beside_peer PYTHON_WITH_TORCH [ROUNDS]
 
 The two take turns, and each figure is the median of its rounds.
 """

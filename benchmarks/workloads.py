@@ -1,0 +1,115 @@
+"""Any experiment's model at its own size, with made-up examples: what is needed to compile or run its programs."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from image_transformer.batching import Arrays
+from image_transformer.config import Config
+from image_transformer.config_file import Settings, layered
+from image_transformer.layers.sampling import Sampling, sample
+from image_transformer.measuring.benchmark import CLASSES, image_shape
+from image_transformer.model.drawing import draw_images
+from image_transformer.model.image_model import ImageModel
+from image_transformer.trained import batch_sizes
+
+EXPERIMENTS = Path(__file__).parent.parent / "experiments"
+random = np.random.default_rng(0)
+
+
+class Workload(NamedTuple):
+    config: Any
+    make_model: Callable[[nnx.Rngs], Any]
+    examples: Callable[[int], Arrays]  # this many
+    decode: Callable[..., Array]  # (model, batch, *settings): samples, translations or predictions
+    decoding_batch: Callable[[Any], int]  # that the commands would use for this model
+    settings: tuple[Any, ...] = ()
+
+
+def workload(experiment: str, settings: Settings) -> Workload:
+    """Of a file, a file's name under experiments/, "quickstart", or the defaults of one of the other experiments."""
+    others = {"quickstart": images, "music": music, "translation": translation, "molecules": molecules}
+    if experiment in others:
+        return others[experiment](None, settings)
+    path = next((path for path in EXPERIMENTS.rglob("*.toml") if path.stem == experiment), Path(experiment))
+    return others.get(path.parent.name, images)(path, settings)
+
+
+def images(path: Path | None, settings: Settings) -> Workload:
+    config = layered(Config(), path, settings)
+    shape = image_shape(config.data)
+
+    def examples(count: int) -> Arrays:
+        numbers = np.arange(count, dtype=np.int32)
+        pixels = random.integers(0, 256, (count, *shape), np.uint8)
+        return {"images": pixels, "labels": numbers % len(CLASSES), "numbers": numbers}
+
+    make_model = partial(ImageModel, config.model, shape, classes=len(CLASSES))
+    drawing = 0, np.uint32(0), Sampling(), None
+    return Workload(config, make_model, examples, draw_images, batch_sizes.for_drawing, drawing)
+
+
+def music(path: Path | None, settings: Settings) -> Workload:
+    from experiments.music import chorales
+    from experiments.music.config import Config
+    from experiments.music.model import MusicDecoder, MusicModel
+
+    config = layered(Config(), path, settings)
+    length = config.data.length
+
+    def examples(count: int) -> Arrays:
+        tokens = random.integers(36, 82, (count, length), np.int32)
+        return {"tokens": tokens, "weights": np.full(tokens.shape, 1 / length, np.float32)}
+
+    def generate(model: MusicModel, batch: dict[str, Array]) -> Array:
+        unknown = jnp.full_like(batch["tokens"], -1)[..., None]
+        return sample(MusicDecoder(model, length), unknown, 0, jnp.arange(len(unknown)), Sampling())
+
+    return Workload(config, partial(MusicModel, config.model, chorales), examples, generate, lambda _: 1)
+
+
+def translation(path: Path | None, settings: Settings) -> Workload:
+    from experiments.translation.config import Config, Search
+    from experiments.translation.model import Translator
+    from experiments.translation.run import OTHER_BEAMS
+    from experiments.translation.search import beam_search
+
+    config = layered(Config(), path, settings)
+    data, length = config.data, min(config.data.length, 32)
+
+    def examples(count: int) -> Arrays:
+        sources, targets = random.integers(3, data.vocabulary, (2, count, data.length // length, length), np.int32)
+        return {"sources": sources, "targets": targets, "weights": np.full(count, 1 / data.length, np.float32)}
+
+    def translate(model: Translator, batch: dict[str, Array]) -> Array:
+        sources, longest = batch["sources"][:, 0], min(2 * length + 10, data.length)
+        return beam_search(model, sources, jnp.full(len(sources), longest), longest, Search())
+
+    make_model = partial(Translator, config.model, data.vocabulary, data.length)
+    return Workload(config, make_model, examples, translate, lambda _: OTHER_BEAMS // Search().beams)
+
+
+def molecules(path: Path | None, settings: Settings) -> Workload:
+    from experiments.molecules.batches import padded
+    from experiments.molecules.config import Config
+    from experiments.molecules.graphs import parse
+    from experiments.molecules.model import MoleculeModel
+    from experiments.molecules.run import BATCH
+
+    def examples(count: int) -> Arrays:
+        carbons = random.integers(1, 32, count)
+        return padded([parse("C" * n + "O") for n in carbons], 32) | {"targets": (carbons / 8 - 2).astype(np.float32)}
+
+    config = layered(Config(), path, settings)
+    return Workload(config, partial(MoleculeModel, config.model), examples, MoleculeModel.__call__, lambda _: BATCH)
+
+
+def abstract(arrays: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
