@@ -3,7 +3,8 @@
 On a GPU it is the full-size model: torch.compile, FlexAttention, bf16 autocast and fused Adam to
 train; a ring KV cache and CUDA graphs to sample. On a CPU it is a small one (see SIZES) in float32,
 with torch.compile and blocked scaled-dot-product attention. Weights are random: only time is measured.
-Usage: python torch_peer.py [train] [sample]   (prints one JSON line per measurement)
+Usage: python torch_peer.py [train] [sample] [tiny]   (prints one JSON line per measurement)
+With tiny it only rehearses: a very small model, which is not compiled.
 """
 
 import json
@@ -20,9 +21,11 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 SIZES = {  # layers, width, heads, feed-forward width, training batch, sampling batches
     "cuda": (12, 512, 4, 2048, 32, (1, 256)),
     "cpu": (4, 128, 4, 512, 4, (1, 16)),
+    "tiny": (1, 16, 2, 16, 4, (1,)),
 }
-LAYERS, WIDTH, HEADS, HIDDEN, TRAIN_BATCH, SAMPLE_BATCHES = SIZES[DEVICE]
-BLOCK, LENGTH, DROPOUT = 256, 3072, 0.3
+TINY = "tiny" in sys.argv
+LAYERS, WIDTH, HEADS, HIDDEN, TRAIN_BATCH, SAMPLE_BATCHES = SIZES["tiny" if TINY else DEVICE]
+BLOCK, LENGTH, DROPOUT = (16, 48, 0.3) if TINY else (256, 3072, 0.3)
 
 
 def blocked_attention(q, k, v, block_mask):
@@ -111,7 +114,7 @@ def local_mask():
 
 def train(batch):
     model, mask = Model().to(DEVICE), local_mask()
-    compiled = torch.compile(model)
+    compiled = torch.compile(model, disable=TINY)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     tokens = torch.randint(256, (batch, LENGTH), device=DEVICE)
 
@@ -132,7 +135,7 @@ def sample(batch):
     keys, values = ([torch.zeros(shape, device=DEVICE, dtype=DTYPE) for _ in range(LAYERS)] for _ in range(2))
     token = torch.zeros(batch, 1, dtype=torch.long, device=DEVICE)
     t = torch.zeros(1, dtype=torch.long, device=DEVICE)
-    decode = torch.compile(model.decode, dynamic=False)
+    decode = torch.compile(model.decode, dynamic=False, disable=TINY)
 
     def step():
         token.copy_(decode(token, t, keys, values))
@@ -148,7 +151,7 @@ def sample(batch):
 
 
 if __name__ == "__main__":
-    jobs = sys.argv[1:] or ["train", "sample"]
+    jobs = set(sys.argv[1:]) - {"tiny"} or ["train", "sample"]
     if "train" in jobs:
         print(json.dumps(train(TRAIN_BATCH)), flush=True)
     if "sample" in jobs:

@@ -76,9 +76,8 @@ def music(path: Path | None, settings: Settings) -> Workload:
 
 
 def translation(path: Path | None, settings: Settings) -> Workload:
-    from experiments.translation.config import Config, Search
+    from experiments.translation.config import OTHER_BEAMS, Config, Search
     from experiments.translation.model import Translator
-    from experiments.translation.run import OTHER_BEAMS
     from experiments.translation.search import beam_search
 
     config = layered(Config(), path, settings)

@@ -6,36 +6,37 @@ python -m experiments.ingredients --data tfds:cifar10 [--minutes M] [--seeds N..
 import argparse
 
 import image_transformer as it
+from image_transformer.config_file import Settings
 from image_transformer.workflows.sweeps import sweep_table
 
-parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("experiment", nargs="?")
-parser.add_argument("--data", required=True)
-parser.add_argument("--minutes", type=float, default=0.5)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-parser.add_argument("--out", default="runs/ingredients")
-args = parser.parse_args()
 
-model = it.read_config(args.experiment).model
-changes = {
-    "as_it_is": {},
-    "no_colour_differences": {"model.colour_differences": False},
-    "no_adaptive_filter": {"model.adaptive_filter": False},
-    "no_token_shift": {"model.token_shift": False},
-    "plain_layers": {"model.macaron": False, "model.layers": model.layers * (2 if model.macaron else 1)},
-    "adam": {"optimizer.kind": "adam", "optimizer.learning_rate": 4e-3},
-    "dmol": {"model.distribution": "dmol"},
-    "previous_pixel": {"model.embedding": "previous_pixel", "model.order": "raster"},
-    "raster": {"model.order": "raster"},
-    "averaged_weights": {"optimizer.average_decay": 0.98},
-}
-shared = {
-    "data.source": args.data,
-    "train.minutes": args.minutes,
-    "train.validations": 1,
-    "train.validation_images": 512,
-}
-configs = {name: it.read_config(args.experiment, shared | change) for name, change in changes.items()}
-# An experiment may lack an ingredient already.
-configs = {name: config for name, config in configs.items() if name == "as_it_is" or config != configs["as_it_is"]}
-print(sweep_table(it.sweep(configs, args.out, args.seeds)))
+def one_change_each(config: it.Config, minutes: float) -> dict[str, it.Config]:
+    model = config.model
+    changes: dict[str, Settings] = {
+        "no_colour_differences": {"model.colour_differences": False},
+        "no_adaptive_filter": {"model.adaptive_filter": False},
+        "no_token_shift": {"model.token_shift": False},
+        "plain_layers": {"model.macaron": False, "model.layers": model.layers * (2 if model.macaron else 1)},
+        "adam": {"optimizer.kind": "adam", "optimizer.learning_rate": 4e-3},
+        "dmol": {"model.distribution": "dmol"},
+        "previous_pixel": {"model.embedding": "previous_pixel", "model.order": "raster"},
+        "raster": {"model.order": "raster"},
+        "averaged_weights": {"optimizer.average_decay": 0.98},
+    }
+    shared = {"train.minutes": minutes, "train.validations": 1, "train.validation_images": 512}
+    short = it.read_config(None, shared, config)
+    changed = {name: it.read_config(None, change, short) for name, change in changes.items()}
+    # An experiment may lack an ingredient already.
+    return {"as_it_is": short} | {name: other for name, other in changed.items() if other != short}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("experiment", nargs="?")
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--minutes", type=float, default=0.5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--out", default="runs/ingredients")
+    args = parser.parse_args()
+    configs = one_change_each(it.read_config(args.experiment, {"data.source": args.data}), args.minutes)
+    print(sweep_table(it.sweep(configs, args.out, args.seeds)))

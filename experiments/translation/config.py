@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from image_transformer.config import OptimizerConfig, TrainConfig, TransformerConfig, require_at_least, require_fraction
 from image_transformer.errors import require
 
+CPU_BEAMS, OTHER_BEAMS = 64, 1024  # that each device searches at once
+
 
 @dataclass(frozen=True)
 class DataConfig:

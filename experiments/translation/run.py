@@ -13,7 +13,7 @@ from flax import nnx
 from experiments.runs import StoredRun, digests, fingerprint, fit
 from experiments.translation.batches import Encoded, Rows, join_pairs
 from experiments.translation.bleu import bleu_scores
-from experiments.translation.config import Config, DataConfig, Search
+from experiments.translation.config import CPU_BEAMS, OTHER_BEAMS, Config, DataConfig, Search
 from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
 from experiments.translation.model import Translator
 from experiments.translation.search import beam_search
@@ -26,7 +26,6 @@ from image_transformer.training.folder import RunFolder
 from image_transformer.training.trainer import check_libraries
 
 SUBWORDS = "subwords.model"  # in a run folder
-CPU_BEAMS, OTHER_BEAMS = 64, 1024  # that each device searches at once
 USUAL = Search()
 
 

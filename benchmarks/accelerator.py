@@ -1,0 +1,182 @@
+"""Check the package on this machine's accelerator, and measure what the docs owe to one, the most valuable first.
+
+    python -m benchmarks.accelerator --data CIFAR --out DIR [--minutes M]
+
+The same command goes on where DIR/report.json ends. On a CPU it rehearses every check at a tiny size.
+This process leaves the device alone: each check has one of its own, so that a crash loses no other.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+
+from benchmarks.report import Row, doc_rows
+from image_transformer.commands.options import Parser
+from image_transformer.commands.process import carry_out
+from image_transformer.errors import UserError, require
+from image_transformer.files import write_whole
+from image_transformer.messages import say, show
+
+CHECKOUT = Path(__file__).parent.parent
+GRACE_SECONDS = 15  # for a stopped run to save
+PATIENCE = 10  # a check that takes this many times its seconds has hung
+
+
+class Check(NamedTuple):
+    name: str  # a function of checks.py, and after a colon any argument
+    seconds: int  # a guess for an H100; for a resumable check, the least that is worth starting with
+    needs: str = ""  # a library that the package does not require
+
+    @property
+    def resumable(self) -> bool:
+        return self.name.startswith(("record", "ingredients"))
+
+
+FAMILIES = ["paper", "paper_2d", "paper_upscale_1d", "paper_upscale_2d", "paper_dmol", "paper_classes"]
+FAMILIES += ["fast_classes", "fast_upscale", "fast+float32", "fast+relative"]
+RECORDS = ["record_2min", "small_classes", "record_8min", "fast_classes", "fast_upscale"]
+LONG_RECORDS = ["record_1h", "paper", "augmented"]
+DEVICE = Check("device", 30)
+CHECKS = [
+    Check("kernels", 60),
+    Check("causality", 60),
+    Check("prove", 60),
+    Check("record:cifar10_fast", 240),
+    Check("peer", 200, "torch"),
+    Check("speed:cifar10_paper", 150),
+    Check("speed:cifar10_fast", 150),
+    Check("family:quickstart", 60),
+    *(Check(f"family:cifar10_{name}", 120) for name in FAMILIES),
+    Check("other:music", 40, "mido"),
+    Check("other:translation", 40, "sentencepiece"),
+    Check("other:molecules", 30, "rdkit"),
+    *(Check(f"record:cifar10_{name}", 120) for name in RECORDS),
+    Check("ingredients:cifar10_fast", 120),
+    *(Check(f"record:cifar10_{name}", 120) for name in LONG_RECORDS),
+]
+
+
+class Report:
+    """The rows of report.json, which is written again after each check."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path, self.writing = folder, folder / "report.json", Lock()
+        try:
+            stored = json.loads(self.path.read_bytes()) if self.path.exists() else []
+            self.rows: dict[str, Row] = {row["check"]: row for row in stored}
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.path} is not a report of this command. Name another --out.") from error
+
+    def add(self, row: Row) -> None:
+        with self.writing:
+            self.rows[row["check"]] = row
+            rows = [self.rows[check.name] for check in (DEVICE, *CHECKS) if check.name in self.rows]
+            write_whole(self.path, json.dumps(rows, indent=2) + "\n")
+            write_whole(self.folder / "report.md", doc_rows(rows))
+        outcome = "ok" if row["ok"] else f"FAILED: {row.get('error', 'its figures are in the report')}"
+        say(f"{row['check']:36} {row['check_seconds']:5.0f} s  {outcome}")
+
+
+def run(check: Check, args: argparse.Namespace, deadline: float, rehearsal: bool = False) -> Row | None:
+    """The check's row, or nothing if it was stopped at the deadline and can resume."""
+    start, log = time.monotonic(), args.out / "logs" / f"{check.name.replace(':', '-')}.log"
+    command = [sys.executable, "-m", "benchmarks.checks", check.name, "--data", args.data, "--out", args.out]
+    command += ["--peer-python", args.peer_python or sys.executable] + ["--rehearsal"] * rehearsal
+    # A cache of the report's own spares the checks each other's programs, and flatters no compilation time.
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(args.out / "compiled"), "PYTHONUNBUFFERED": "1"}
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, (str(CHECKOUT), os.environ.get("PYTHONPATH"))))
+    limit = min(deadline - start - GRACE_SECONDS, float("inf") if check.resumable else PATIENCE * check.seconds)
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=os.environ | settings) as process,
+    ):
+        try:
+            printed = process.communicate(timeout=limit)[0]
+            last_words = (log.read_text(errors="replace").strip() or "nothing").splitlines()[-1][:300]
+            figures = {"ok": False, "error": f"exit status {process.returncode}: {last_words} See {log}."}
+            if not process.returncode:
+                figures = json.loads(printed.splitlines()[-1], parse_constant=lambda _: None)  # JSON has no NaN
+        except subprocess.TimeoutExpired:
+            stop(process)
+            if check.resumable:
+                return None
+            figures = {"ok": False, "error": f"stopped after {limit:.0f} s. See {log}."}
+    return {"check": check.name, **figures, "check_seconds": round(time.monotonic() - start, 1)}
+
+
+def stop(process: subprocess.Popen) -> None:
+    process.terminate()
+    try:
+        process.wait(GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+
+
+def wanted(args: argparse.Namespace) -> list[Check]:
+    def is_named(check: Check, name: str) -> bool:
+        return name in (check.name, check.name.partition(":")[0])
+
+    for name in args.only:
+        known = any(is_named(check, name) for check in (DEVICE, *CHECKS))
+        require(known, f"There is no check {name!r}. They are: {', '.join(check.name for check in CHECKS)}.")
+    chosen = [check for check in CHECKS if not args.only or any(is_named(check, name) for name in args.only)]
+    elsewhere = {"torch"} if args.peer_python else set()
+    lacking = [check for check in chosen if check.needs and check.needs not in elsewhere and not find_spec(check.needs)]
+    for check in lacking:
+        say(f"{check.name} is left out, since it needs {check.needs}.")
+    return [check for check in chosen if check not in lacking]
+
+
+def check_all(args: argparse.Namespace) -> None:
+    require(1 <= args.minutes < 10**6, f"--minutes must be from 1 to a million, not {args.minutes:g}.")
+    deadline, checks, report = time.monotonic() + 60 * args.minutes, wanted(args), Report(args.out)
+    (args.out / "logs").mkdir(parents=True, exist_ok=True)
+
+    device = run(DEVICE, args, deadline) or {}
+    require("device" in device, f"No check can run: {device.get('error')}")
+    before = report.rows.get(DEVICE.name, device)["device"]
+    require(before == device["device"], f"{report.path} is of {before}, not {device['device']}. Name another --out.")
+    rehearsal = device["rehearsal"]
+    say(f"On {device['device']}." + " This is a rehearsal at a tiny size, whose figures mean nothing." * rehearsal)
+    report.add(device)
+
+    def attempt(check: Check) -> None:
+        has_time = deadline - time.monotonic() - GRACE_SECONDS > (1 if rehearsal else check.seconds)
+        if has_time and (row := run(check, args, deadline, rehearsal)):
+            report.add(row)
+
+    # What failed before comes last, so that it cannot keep the others from their turn.
+    failed = [check for check in checks if not report.rows.get(check.name, {"ok": True})["ok"]]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4) if rehearsal else 1) as pool:
+        list(pool.map(attempt, [check for check in checks if check.name not in report.rows] + failed))
+
+    show((args.out / "report.md").read_text(encoding="utf-8"))
+    if left := [check.name for check in checks if check.name not in report.rows]:
+        say(f"Left for the same command to go on with: {', '.join(left)}.")
+    failures = [name for name, row in report.rows.items() if not row["ok"]]
+    require(not failures, f"These checks failed: {', '.join(failures)}. See {report.path}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser(prog="python -m benchmarks.accelerator", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--data", required=True, metavar="CIFAR", help="CIFAR-10, in any form that train takes")
+    add("--out", type=Path, required=True, metavar="DIR", help="for the report, and the checks' logs and runs")
+    add("--minutes", type=float, default=30, metavar="M", help="to stop within (default: 30)")
+    add("--only", nargs="+", default=[], metavar="CHECK", help="such as kernels, family or record:cifar10_fast")
+    add("--peer-python", metavar="PYTHON", help="one that has PyTorch, if this one does not")
+    parser.set_defaults(command=check_all)
+    carry_out(parser.parse_args(arguments))
+
+
+if __name__ == "__main__":
+    main()

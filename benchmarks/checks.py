@@ -1,0 +1,244 @@
+"""The checks of benchmarks.accelerator. Each gives "ok" and its figures, and runs as users would run the package.
+
+python -m benchmarks.checks NAME --data CIFAR --out DIR
+"""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import image_transformer as it
+from benchmarks.beside_peer import PEER, rates
+from benchmarks.kernels import FULL_CASES, SMALL_CASES, relative_error
+from benchmarks.report import Row
+from benchmarks.workloads import EXPERIMENTS, workload
+from experiments.ingredients import one_change_each
+from image_transformer import devices
+from image_transformer.batching import Arrays
+from image_transformer.config import DataConfig
+from image_transformer.config_file import Settings, replace
+from image_transformer.data.loading import open_dataset
+from image_transformer.files import replacing
+from image_transformer.layers.kernels.choice import whole_attention
+from image_transformer.layers.kernels.cudnn import fused_attention
+from image_transformer.measuring.benchmark import image_shape, measure
+from image_transformer.model.image_model import ImageModel
+from image_transformer.model.small_image import shrink
+from image_transformer.trained.run import outline_for
+from image_transformer.training.folder import PACKAGES, RunFolder
+from image_transformer.training.state import initial_state
+from image_transformer.training.step import step_that_fits
+from image_transformer.training.weights import arithmetic, build, on_devices, split
+
+TARGET_BITS, TARGET_SECONDS = 2.90, 240  # of cifar10_fast, compilation included
+LEAST_GAIN = 0.25  # bits/dim over the untrained model, for a family's short run
+VARIANTS: dict[str, Settings] = {
+    "": {},
+    "float32": {"model.precision": "float32"},
+    "relative": {"model.relative_distance": 8},
+}
+SMALL = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 16}
+SMALL_PARTS = {"components": 2, "mixture_width": 8, "radius": 1, "window_rows": 1, "block_length": 16}
+SMALL_PARTS |= {"block_height": 2, "block_width": 6, "flange_height": 1, "flange_width": 3, "full_attention_every": 0}
+# With the optimiser's numbers equal too, experiments of one family share their compiled programs.
+TINY: Settings = {f"model.{name}": value for name, value in (SMALL | SMALL_PARTS).items()}
+TINY |= {"model.dropout": 0.1, "data.size": 4, "train.batch_size": 16, "train.validations": 1}
+TINY |= {f"optimizer.{name}": 0.02 for name in ("learning_rate", "muon_learning_rate", "weight_decay")}
+TINY |= {"optimizer.warmup_steps": 10, "train.validation_images": 16, "train.minutes": 0.01}
+
+
+@dataclass(frozen=True)
+class Checks:
+    data: str
+    out: Path
+    peer_python: str = sys.executable
+    rehearsal: bool = False
+
+    def device(self) -> Row:
+        """Also that float32 means float32, and that the data opens."""
+        left, right = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+        with devices.matmul_precision("float32"):
+            error = float(np.abs(jnp.matmul(left, right) - left.astype(float) @ right).max())
+        return {
+            "ok": error < 1e-3,  # TF32 is off by about 0.02
+            "device": devices.describe(),
+            "rehearsal": devices.platform() == "cpu",
+            "memory_mb": devices.memory_limit() / 1e6,
+            "precision": devices.compute_dtype("mixed").name,
+            "float32_error": error,
+            "data": open_dataset(DataConfig(self.data)).source,
+            "versions": {name: version(name) for name in PACKAGES},
+        }
+
+    def kernels(self) -> Row:
+        """The device's attention kernel against dense attention, forward and backward."""
+        kernel = partial(fused_attention, implementation="xla") if self.rehearsal else whole_attention
+        cases = SMALL_CASES | ({} if self.rehearsal else FULL_CASES)
+        dtype = devices.compute_dtype("mixed")
+        errors = {name: relative_error(kernel, case, dtype) for name, case in cases.items()}
+        tolerance = 0.03 if dtype == jnp.bfloat16 else 1e-3
+        return {"ok": all(error < tolerance for error in errors.values()), "precision": dtype.name, "errors": errors}
+
+    def causality(self) -> Row:
+        """With random weights, changing an image from some value on changes no distribution up to that value's."""
+        leaks, effects, random = {}, [], np.random.default_rng(0)
+        for name in ("cifar10_fast", "cifar10_paper", "cifar10_paper_upscale_2d"):
+            # Two layers stand for all: a local one, and a full one where there are any.
+            config = self.config(name, {"model.layers": 2})
+            config = replace(config, {"model.full_attention_every": min(config.model.full_attention_every, 2)})
+            graph, shapes = outline_for(config, shape := image_shape(config.data), ())
+            weights = jax.tree.map(lambda x: jnp.asarray(random.normal(0, 0.05, x.shape), x.dtype), shapes)
+            run = it.Run(nnx.merge(graph, weights), config, RunFolder(self.out), 0)
+
+            images, others = random.integers(0, 256, (2, 8, *shape), np.uint8)
+            first = random.choice(run.order.ravel(), (8, 1, 1, 1))
+            given = {"sources": shrink(images, config.model.upscale_factor)} if config.model.encoder_layers else {}
+            changed = np.where(run.order < first, images, others)
+            change = np.abs(run.log_probs(images, **given) - run.log_probs(changed, **given)).max(-1)
+            leaks[name] = float(change[run.order <= first].max())
+            effects.append(change[run.order > first].max())
+        return {"ok": not any(leaks.values()) and all(effects), "precision": arithmetic(run.model)[0], "leaks": leaks}
+
+    def prove(self) -> Row:
+        """`pretrained` compresses images to its claim, and scores them as it does in float32."""
+        run, count = it.load("pretrained"), 1 if self.rehearsal else 16
+        score = it.evaluate(run, self.data, limit=count, prove_images=count)
+        assert score.proof
+        rounding = self.rounding(run, self.data, count)
+        figures = {"precision": arithmetic(run.model)[0], **asdict(score.proof), "rounding_bits_per_dim": rounding}
+        return {"ok": score.proof.proof_holds and abs(rounding) < 0.01, **figures}
+
+    def record(self, name: str) -> Row:
+        """The main job: train an experiment as it is, sample, and score the test set."""
+        headline = name == "cifar10_fast"
+        config = self.config(name, {"train.steps": 2} if self.rehearsal and not headline else {})
+        run = it.train(config, self.out / "runs" / name)
+        score = it.evaluate(run, unconditional="any" in run.label_names, prove_images=16 if headline else None)
+        record, seconds = run.folder.record, run.metrics[-1]["seconds"]
+        row = {"ok": np.isfinite(score.bits_per_dim).item(), "steps": record["steps"], "training_seconds": seconds}
+        row |= {"compile_seconds": record["compile_seconds"], **asdict(score), "run": str(run.folder.path)}
+        if score.proof:
+            in_time = seconds + record["compile_seconds"] <= TARGET_SECONDS
+            row["target_met"] = score.bits_per_dim <= TARGET_BITS and in_time
+            row["rounding_bits_per_dim"] = self.rounding(run, None, 256)
+            row["ok"] = row["ok"] and score.proof.proof_holds and (row["target_met"] or self.rehearsal)
+        return row
+
+    def family(self, name: str, changes: Settings | None = None) -> Row:
+        """A short run at full size must learn, and must find its own samples likelier than noise."""
+        own, folder = self.config(name, {}), self.out / "runs" / f"short-{name}"
+        short: Settings = {"train.steps": 150, "train.validations": 1, "train.validation_images": 64}
+        if own.optimizer.schedule == "inverse_sqrt" and not self.rehearsal:  # its peak is for after a long warm-up
+            short |= {"optimizer.learning_rate": 2e-4, "optimizer.warmup_steps": 20}
+        config = replace(own, short | (changes or {}))
+        forecast, run = it.dry_run(config, folder), it.train(config, folder)
+
+        fresh = build(lambda rngs: ImageModel(own.model, run.image_shape, rngs, len(run.classes)), own.train.seed)
+        given: dict[str, Any] = it.examples(run, 16, split="validation")
+        untrained, trained = it.Run(fresh, own, run.folder, 0, run.classes).bits(**given), run.bits(**given)
+        count = len(given.pop("images"))
+        sampled = run.bits(run.sample(count, **given), **given)
+        bits = {"untrained": untrained.mean(), "trained": trained.mean(), "sampled": sampled.mean()}
+        examples = (own.train.steps or 0) * own.train.batch_size
+        return {
+            "ok": bool(bits["trained"] < min(bits["untrained"] - LEAST_GAIN, 8) and bits["sampled"] < 8),
+            "bits_per_dim": {key: float(value) for key, value in bits.items()},
+            **{key: getattr(forecast, key) for key in ("precision", "attention", "images_per_s", "peak_memory_mb")},
+            "whole_run_seconds": examples / forecast.images_per_s or 60 * own.train.minutes,
+        }
+
+    def other(self, name: str) -> Row:
+        """Music, translation or molecules: the model learns one made-up batch by heart, and decodes."""
+        small = {f"model.{key}": value for key, value in SMALL.items()} | {"train.batch_size": 2}
+        work = workload(name, {"optimizer.warmup_steps": 10} | (small if self.rehearsal else {}))
+        train, optimizer = work.config.train, work.config.optimizer
+        graph, weights = split(model := build(work.make_model, 0))
+        batch = devices.from_hosts(work.examples(devices.divisible(train.batch_size)))
+        step, _ = step_that_fits(graph, weights, train, optimizer, [batch])
+        state, losses = initial_state(weights, train, optimizer), []
+        for number in range(50):
+            state, loss = step(state, batch, number, 50)
+            losses.append(float(loss))
+        decoded = np.asarray(on_devices(graph, work.decode)(state["weights"], batch))
+        ok = losses[-1] < 0.9 * losses[0] and np.isfinite(decoded).all() and decoded.std() > 0
+        return {"ok": bool(ok), "precision": arithmetic(model)[0], "first_loss": losses[0], "last_loss": losses[-1]}
+
+    def peer(self) -> Row:
+        """It must not touch JAX's devices, which would take the memory that PyTorch needs."""
+        measured = rates(self.peer_python, PEER, *["tiny"] * self.rehearsal)
+        rows = [{"job": job, "batch": batch, "images_per_s": rate} for (job, batch), rate in measured.items()]
+        return {"ok": {job for job, _ in measured} == {"train", "sample"}, "rates": rows}
+
+    def speed(self, name: str) -> Row:
+        jobs = [("train", 32), ("sample", 1), ("sample", 256), ("sample", 2048)]
+        jobs = jobs[: 2 if self.rehearsal else 4 if name == "cifar10_fast" else 3]
+        rows = [measure(self.config(name, {}), job, batch, 0 if self.rehearsal else 4)[0] for job, batch in jobs]
+        kept = [{key: row[key] for key in ("job", "batch", "images_per_s", "compile_seconds")} for row in rows]
+        return {"ok": all(0 < row["images_per_s"] < np.inf for row in rows), "rates": kept}
+
+    def ingredients(self, name: str) -> Row:
+        configs = one_change_each(self.config(name, {}), minutes=0.005 if self.rehearsal else 0.5)
+        trials = it.sweep(dict(list(configs.items())[: 1 if self.rehearsal else None]), self.out / "runs/ingredients")
+        return {"ok": np.isfinite(trials[0].scores[0]).item(), "changes": [trial.cells() for trial in trials]}
+
+    def config(self, name: str, settings: Settings) -> it.Config:
+        """Of a file under experiments/, with any variant after a plus sign."""
+        experiment, _, variant = name.partition("+")
+        path = None if experiment == "quickstart" else EXPERIMENTS / f"{experiment}.toml"
+        config = it.read_config(path, {"data.source": self.data} | VARIANTS[variant])
+        if self.rehearsal:
+            small = {"data.source": self.tiny_data(), "model.encoder_layers": min(config.model.encoder_layers, 1)}
+            config = replace(config, TINY | small | {"model.upscale_factor": 2})
+        return it.read_config(None, settings, config)
+
+    def tiny_data(self) -> Path:
+        """A corner of a few of the images."""
+        if not (path := self.out / "tiny.npz").exists():
+            arrays: Arrays = {}
+            for name, images in open_dataset(DataConfig(self.data)).splits().items():
+                few = images.spread(512 if name == "train" else 16)[:]
+                arrays |= {f"{name}_images": few["images"][:, :4, :4], f"{name}_labels": few["labels"]}
+            with replacing(path) as partial_file:
+                np.savez(partial_file, allow_pickle=False, **arrays)
+        return path
+
+    def rounding(self, run: it.Run, data: str | None, count: int) -> float:
+        """What the device's precision adds to a run's validation score."""
+        config = replace(run.config, {"model.precision": "float32"})
+        model = nnx.merge(outline_for(config, run.image_shape, run.classes)[0], split(run.model)[1])
+        given = it.examples(run, count, data, "validation")
+        exact = it.Run(model, config, run.folder, run.step, run.classes)
+        return float(run.bits(**given).mean(dtype=float) - exact.bits(**given).mean(dtype=float))
+
+
+def check(args: argparse.Namespace) -> None:
+    kind, *subject = args.name.split(":")
+    if args.rehearsal:  # tiny models spend their time compiling
+        jax.config.update("jax_num_cpu_devices", 1)
+        jax.config.update("jax_disable_most_optimizations", True)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if kind in ("kernels", "causality", "prove"):
+            devices.has_bfloat16 = lambda: True
+    with redirect_stdout(sys.stderr):
+        row = getattr(Checks(args.data, args.out, args.peer_python, args.rehearsal), kind)(*subject)
+    print(json.dumps(row))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("name")
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--peer-python", default=sys.executable)
+    parser.add_argument("--rehearsal", action="store_true")
+    check(parser.parse_args())

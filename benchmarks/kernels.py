@@ -1,0 +1,88 @@
+"""A fast attention kernel beside its slow, obvious twin, forward and backward."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from image_transformer.config import ModelConfig
+from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
+from image_transformer.model.order import Order
+
+
+class Case(NamedTuple):
+    pattern: Pattern | None
+    length: int
+    heads: tuple[int, int] = (4, 2)  # of queries, and of keys
+    depths: tuple[int, int] = (16, 16)  # of keys, and of values
+    keys: int | None = None  # how many, in cross-attention
+    offset: float = 0  # added to every score, which changes no weight
+
+
+def blocks_2d(height: int, width: int, block: tuple[int, int], flange: tuple[int, int]) -> tuple[Pattern, int]:
+    """The pattern, and the number of tokens."""
+    config = ModelConfig(order="blocks", attention="blocks_2d", block_height=block[0], block_width=block[1])
+    return Blocks2D(Order(config, (height, width, 1)).coordinates, block, flange), height * width
+
+
+# Scores far below zero are what sets off cuDNN's NaN at 64 keys more than a multiple of 128.
+SMALL_CASES = {
+    "odd window": Case(Window(20), 75),
+    "ragged 1D blocks": Case(Blocks1D(7), 37),
+    "ragged 2D blocks": Case(*blocks_2d(7, 11, (3, 3), (1, 4))),
+    "head of 12": Case(Window(20), 64, depths=(12, 12), offset=-120),
+    "relative terms": Case(Window(20), 64, depths=(32, 16)),
+    "cross-attention to 64 keys": Case(None, 33, keys=64, offset=-120),
+}
+FULL_CASES = {
+    "fast window": Case(Window(104), 1024, (4, 1), (64, 64)),
+    "fast full": Case(Window(1024), 1024, (4, 1), (64, 64)),
+    "quickstart": Case(Window(44), 1024, (1, 1), (32, 32)),
+    "paper 1D": Case(Blocks1D(256), 3072, (4, 4), (128, 128)),
+    "paper 2D": Case(*blocks_2d(32, 96, (8, 32), (8, 16)), (4, 4), (128, 128)),
+    "upscaling 2D": Case(*blocks_2d(32, 96, (8, 16), (8, 32)), (8, 8), (64, 64), offset=-120),
+    "encoder": Case(None, 192, (8, 8), (64, 64), offset=-120),
+    "cross-attention to 192 keys": Case(None, 3072, (8, 8), (64, 64), keys=192, offset=-120),
+    "head of 160": Case(Window(104), 1024, depths=(160, 160)),
+}
+
+
+def dense_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
+    _, length, heads, depth = queries.shape
+    keys, values = (jnp.repeat(x, heads // x.shape[2], 2) for x in (keys, values))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest") / np.sqrt(depth)
+    visible = pattern.visible(np.arange(length)[:, None], np.arange(length)) if pattern else True
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible), values, precision="highest")
+
+
+def forward_and_backward(kernel: Callable[..., Array], case: Case, dtype: Any = jnp.float32) -> list[np.ndarray]:
+    """The result, and the gradients of queries, keys and values, for random numbers that bfloat16 holds exactly."""
+    random, count = np.random.default_rng(0), case.keys or case.length
+    queries, cotangent = (random.normal(size=(2, case.length, case.heads[0], depth)) for depth in case.depths)
+    keys, values = (random.normal(size=(2, count, case.heads[1], depth)) for depth in case.depths)
+    if case.offset:
+        queries[..., 0], keys[..., 0] = case.offset * case.depths[0] ** 0.5 / 4, 4
+
+    @jax.jit
+    def both(cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
+        output, backward = jax.vjp(partial(kernel, pattern=case.pattern), *inputs)
+        return output, *backward(cotangent)
+
+    rounded = (x.astype(jnp.bfloat16).astype(dtype) for x in (cotangent, queries, keys, values))
+    return [np.asarray(x, np.float32) for x in both(*rounded)]
+
+
+def relative_error(kernel: Callable[..., Array], case: Case, dtype: Any) -> float:
+    """The worst of the result and the three gradients. It is NaN if any of their numbers is."""
+    pairs = zip(forward_and_backward(kernel, case, dtype), forward_and_backward(dense_attention, case), strict=True)
+    # The offset's own feature has a gradient of zero that is a sum of huge terms, so it need only be finite.
+    first = 1 if case.offset else 0
+    errors = [
+        np.linalg.norm((fast - dense)[..., first:]) / np.linalg.norm(dense[..., first:]) + 0 * fast.sum()
+        for fast, dense in pairs
+    ]
+    return float(np.max(errors))
