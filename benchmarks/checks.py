@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +104,7 @@ class Checks:
             images, others = random.integers(0, 256, (2, 8, *shape), np.uint8)
             first = random.choice(run.order.ravel(), (8, 1, 1, 1))
             given = {"sources": shrink(images, config.model.upscale_factor)} if config.model.encoder_layers else {}
-            changed = np.where(run.order < first, images, others)
+            changed = np.asarray(np.where(run.order < first, images, others))
             change = np.abs(run.log_probs(images, **given) - run.log_probs(changed, **given)).max(-1)
             leaks[name] = float(change[run.order <= first].max())
             effects.append(change[run.order > first].max())

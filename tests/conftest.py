@@ -1,11 +1,15 @@
+import json
 import os
 from importlib.metadata import version
 from pathlib import Path
 
+# The GPU's tests run in processes of their own, with the precision and the optimisations that users get.
+os.environ.setdefault("USERS_ENVIRONMENT", json.dumps(dict(os.environ)))
+
 # Set before JAX starts, and inherited by the commands that tests launch. Tiny models spend their time compiling.
+os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 if version("jaxlib").startswith("0.10."):  # its older code generator compiles twice as fast
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
@@ -23,11 +27,6 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="how often test_resuming.py kills one run")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("no GPU")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def temporary_caches(tmp_path_factory):
     os.environ["IMAGE_TRANSFORMER_CACHE"] = str(tmp_path_factory.getbasetemp() / "prepared")
@@ -42,6 +41,19 @@ def temporary_caches(tmp_path_factory):
 def as_if_on_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "platform", lambda: "gpu")
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+
+
+@pytest.fixture
+def key_counts(monkeypatch):
+    """How many keys each call of cuDNN's attention is given."""
+    counts, attention = [], jax.nn.dot_product_attention
+
+    def noting(queries, keys, *rest, **options):
+        counts.append(keys.shape[1])
+        return attention(queries, keys, *rest, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", noting)
+    return counts
 
 
 @pytest.fixture(scope="session")

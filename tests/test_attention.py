@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from image_transformer.config import ModelConfig
+from benchmarks.kernels import SMALL_CASES, Case, blocks_2d, dense_attention, forward_and_backward, relative_error
 from image_transformer.layers.cache import read
 from image_transformer.layers.feed_forward import shifted
 from image_transformer.layers.kernels.blocked import blocked_attention
@@ -15,15 +15,8 @@ from image_transformer.layers.kernels.cudnn import fused_attention
 from image_transformer.layers.kernels.dense import attend
 from image_transformer.layers.kernels.relative import folded_in, related_attention, skewed_attention
 from image_transformer.layers.kernels.splash import splash_attention
-from image_transformer.layers.patterns import Blocks1D, Blocks2D, Window
+from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.trace import Scoring
-from image_transformer.model.order import Order
-
-
-def blocks_2d(height, width, block, flange):
-    config = ModelConfig(order="blocks", attention="blocks_2d", block_height=block[0], block_width=block[1])
-    return Blocks2D(Order(config, (height, width, 1)).coordinates, block, flange), height * width
-
 
 CASES = {
     "window of one": (Window(1), 5),
@@ -36,32 +29,12 @@ CASES = {
     "2D ragged": blocks_2d(7, 11, (3, 3), (1, 4)),
     "unmasked": (None, 12),
 }
-PAPER_SIZES = {"1D paper": (Blocks1D(256), 3072), "2D paper": blocks_2d(32, 96, (8, 32), (8, 16))}
 
 
-def dense_attention(queries, keys, values, pattern):
-    _, length, heads, depth = queries.shape
-    keys, values = (jnp.repeat(x, heads // x.shape[2], 2) for x in (keys, values))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys) / np.sqrt(depth)
-    visible = pattern.visible(np.arange(length)[:, None], np.arange(length)) if pattern else True
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), values)
-
-
-def forward_and_backward(kernel, pattern, length, dtype=jnp.float32):
-    rng = np.random.default_rng(0)
-    *inputs, cotangent = (rng.normal(size=(2, length, heads, 16)).astype(dtype) for heads in (4, 2, 2, 4))
-
-    def both(*inputs):
-        output, backward = jax.vjp(partial(kernel, pattern=pattern), *inputs)
-        return output, *backward(cotangent)
-
-    return [np.asarray(x, np.float32) for x in jax.jit(both)(*inputs)]
-
-
-def assert_equals_dense(kernel, pattern, length, dtype, tolerance):
-    expected = forward_and_backward(dense_attention, pattern, length)
-    for fast, dense in zip(forward_and_backward(kernel, pattern, length, dtype), expected, strict=True):
-        np.testing.assert_allclose(fast, dense, atol=tolerance)
+def assert_equals_dense(kernel, case):
+    expected = forward_and_backward(dense_attention, case)
+    for fast, dense in zip(forward_and_backward(kernel, case), expected, strict=True):
+        np.testing.assert_allclose(fast, dense, atol=2e-5)
 
 
 @pytest.mark.parametrize(("pattern", "length"), CASES.values(), ids=CASES)
@@ -69,27 +42,38 @@ def assert_equals_dense(kernel, pattern, length, dtype, tolerance):
     "kernel", [blocked_attention, partial(fused_attention, implementation="xla")], ids=["blocked", "fused"]
 )
 def test_fast_attention_equals_dense(kernel, pattern, length):
-    assert_equals_dense(kernel, pattern, length, jnp.float32, 2e-5)
+    assert_equals_dense(kernel, Case(pattern, length))
 
 
 @pytest.mark.parametrize("name", ["window", "1D ragged", "2D ragged", "full"])
 def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
     monkeypatch.setattr("image_transformer.layers.kernels.blocked.CPU_SCORE_BYTES", 0)
-    assert_equals_dense(blocked_attention, *CASES[name], jnp.float32, 2e-5)
+    assert_equals_dense(blocked_attention, Case(*CASES[name]))
 
 
 SPLASH_CASES = {"window": (Window(100), 300), "1D": (Blocks1D(70), 260), "2D": blocks_2d(9, 30, (4, 8), (2, 4))}
+SPLASH_CASES["large blocks"] = Window(300), 600
 
 
 @pytest.mark.parametrize(("pattern", "length"), SPLASH_CASES.values(), ids=SPLASH_CASES)
 def test_splash_attention_equals_dense(pattern, length):
-    assert_equals_dense(partial(splash_attention, interpret=True), pattern, length, jnp.float32, 2e-5)
+    assert_equals_dense(partial(splash_attention, interpret=True), Case(pattern, length))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("pattern", "length"), (CASES | PAPER_SIZES).values(), ids=CASES | PAPER_SIZES)
-def test_cudnn_attention_equals_dense(pattern, length):
-    assert_equals_dense(fused_attention, pattern, length, jnp.bfloat16, 0.1)
+@pytest.mark.parametrize("case", SMALL_CASES.values(), ids=SMALL_CASES)
+def test_padding_for_cudnn_changes_nothing(case):
+    assert relative_error(partial(fused_attention, implementation="xla"), case, jnp.float32) < 1e-4
+
+
+def test_the_comparison_notices_a_wrong_mask_and_a_gradient_that_is_not_finite():
+    def leaky(*inputs, pattern):
+        return blocked_attention(*inputs, Window(pattern.size + 1))
+
+    def nan_in_one_feature(queries, *rest, pattern):
+        return blocked_attention(queries.at[..., 0].add(jnp.sqrt(0 * queries[..., 0])), *rest, pattern)
+
+    assert relative_error(leaky, SMALL_CASES["odd window"], jnp.float32) > 0.1
+    assert np.isnan(relative_error(nan_in_one_feature, SMALL_CASES["head of 12"], jnp.float32))
 
 
 def test_the_patterns_are_the_documented_ones():
@@ -111,9 +95,10 @@ def test_relative_terms_equal_a_look_up_by_offset():
     np.testing.assert_allclose(attended[0, :, 0], jax.nn.softmax(scores) @ values[0, :, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("farthest", [1, 9, 200])
+@pytest.mark.parametrize(("farthest", "platform"), [(1, "cpu"), (9, "cpu"), (9, "gpu"), (200, "cpu")])
 @pytest.mark.parametrize("name", ["window of one", "window", "full", "1D ragged", "1D short"])
-def test_skewing_equals_a_look_up_by_distance(name, farthest):
+def test_skewing_equals_a_look_up_by_distance(name, farthest, platform, monkeypatch):
+    monkeypatch.setattr("image_transformer.devices.platform", lambda: platform)
     (pattern, length), table = CASES[name], np.random.default_rng(1).standard_normal((2 * farthest + 1, 16), "f")
 
     def explicit(queries, keys, values, pattern):
@@ -123,8 +108,8 @@ def test_skewing_equals_a_look_up_by_distance(name, farthest):
         weights = jax.nn.softmax(scores, where=pattern.visible(places[:, None], places))
         return jnp.einsum("bhqk,bkhd->bqhd", weights, values.repeat(2, 2))
 
-    found = forward_and_backward(partial(skewed_attention, table=jnp.asarray(table)), pattern, length)
-    for skewed, expected in zip(found, forward_and_backward(explicit, pattern, length), strict=True):
+    found = forward_and_backward(partial(skewed_attention, table=jnp.asarray(table)), Case(pattern, length))
+    for skewed, expected in zip(found, forward_and_backward(explicit, Case(pattern, length)), strict=True):
         np.testing.assert_allclose(skewed, expected, atol=5e-5)
 
 
@@ -138,8 +123,8 @@ def test_relation_terms_equal_message_passing():
         weights = jax.nn.softmax(jnp.einsum("bqhd,bqkhd->bhqk", queries, keys) / 4, where=visible[:, None])
         return jnp.einsum("bhqk,bqkhd->bqhd", weights, messages)
 
-    found = forward_and_backward(lambda *x, pattern: related_attention(*x, visible, relations, tables), None, 9)
-    for fast, expected in zip(found, forward_and_backward(explicit, None, 9), strict=True):
+    found = forward_and_backward(lambda *x, pattern: related_attention(*x, visible, relations, tables), Case(None, 9))
+    for fast, expected in zip(found, forward_and_backward(explicit, Case(None, 9)), strict=True):
         np.testing.assert_allclose(fast, expected, atol=5e-5)
 
 

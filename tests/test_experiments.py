@@ -8,8 +8,6 @@ from tiny import ROOT, TINY, noise
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.layers.kernels.choice import whole_attention
-from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.sampling import Sampling
 from image_transformer.model.drawing import draw_images
 from image_transformer.trained.run import outline_for
@@ -34,7 +32,7 @@ def test_it_trains_at_a_tiny_size(path, data, tmp_path):
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu, path):
+def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu, key_counts, path):
     """Every layer lowers alike, so two stand for all: one local, and one full where there are any."""
     own = it.read_config(path).model
     fewer = {f"model.{name}": min(getattr(own, name), 2) for name in ("layers", "full_attention_every")}
@@ -50,6 +48,7 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     for direction in ("fwd", "bwd"):
         calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
         assert calls == model.layers * per_layer + model.encoder_layers
+    assert all(count % 128 != 64 for count in key_counts)
     for traced in (step, draw):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
         assert any("dot_general" in line and "bf16" in line for line in lines)
@@ -74,28 +73,3 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
 def test_the_headline_models_have_their_sizes(name, millions):
     _, weights = outline_for(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
-
-
-@pytest.mark.parametrize("pattern", [None, Window(4), Window(15), Blocks1D(3)], ids=str)
-def test_cudnn_is_never_given_an_odd_length(as_if_on_a_gpu, pattern):
-    x = jax.numpy.zeros((1, 15, 1, 8), jax.numpy.bfloat16)
-    assert jax.eval_shape(jax.grad(lambda x: whole_attention(x, x, x, pattern).sum()), x).shape == x.shape
-
-
-def test_a_gpu_never_falls_back_to_a_slow_kernel(as_if_on_a_gpu):
-    x = jax.numpy.zeros((1, 16, 1, 12), jax.numpy.bfloat16)
-    with pytest.raises(it.UserError, match="multiple of 8"):
-        whole_attention(x, x, x, Window(4))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["cifar10_paper", "cifar10_fast", "cifar10_paper_upscale_2d"])
-def test_it_trains_and_samples_on_a_gpu(name, tmp_path):
-    settings = {
-        "data.source": "photos",
-        "train.steps": 60,
-        "train.validations": 2,
-        "optimizer.warmup_steps": 200,
-    }
-    run = it.train(it.read_config(ROOT / f"experiments/{name}.toml", settings), tmp_path)
-    assert it.evaluate(run).bits_per_dim < 8

@@ -50,6 +50,8 @@ def carry_out(args: argparse.Namespace) -> None:
         args.command(args)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: This needs the Python module {error.name}, which is not installed.")
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "Stopped.", file=sys.stderr)
         sys.exit(130)
