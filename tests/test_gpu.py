@@ -1,6 +1,7 @@
 """The checks of benchmarks.accelerator on a real GPU. Each has a process of its own, set up as a user's is."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -14,10 +15,8 @@ FAMILIES = ["cifar10_paper", "cifar10_paper_upscale_2d", "cifar10_fast", "cifar1
 
 
 def python(*arguments):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=ROOT, env=USERS_ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    environment = json.loads(os.environ["USERS_ENVIRONMENT"])
+    return subprocess.check_output([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, text=True)
 
 
 @pytest.fixture(scope="module")
