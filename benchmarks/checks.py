@@ -43,6 +43,7 @@ from image_transformer.training.weights import arithmetic, build, on_devices, sp
 
 TARGET_BITS, TARGET_SECONDS = 2.90, 240  # of cifar10_fast, compilation included
 LEAST_GAIN = 0.25  # bits/dim over the untrained model, for a family's short run
+MOST_BITS = 7.5  # likewise; a histogram of the grey levels, which needs no context, does not get this low
 VARIANTS: dict[str, Settings] = {
     "": {},
     "float32": {"model.precision": "float32"},
@@ -152,7 +153,7 @@ class Checks:
         bits = {"untrained": untrained.mean(), "trained": trained.mean(), "sampled": sampled.mean()}
         examples = (own.train.steps or 0) * own.train.batch_size
         return {
-            "ok": bool(bits["trained"] < min(bits["untrained"] - LEAST_GAIN, 8) and bits["sampled"] < 8),
+            "ok": bool(bits["trained"] < min(bits["untrained"] - LEAST_GAIN, MOST_BITS) and bits["sampled"] < 8),
             "bits_per_dim": {key: float(value) for key, value in bits.items()},
             **{key: getattr(forecast, key) for key in ("precision", "attention", "images_per_s", "peak_memory_mb")},
             "whole_run_seconds": examples / forecast.images_per_s or 60 * own.train.minutes,
@@ -168,7 +169,7 @@ class Checks:
         step, _ = step_that_fits(graph, weights, train, optimizer, [batch])
         state, losses = initial_state(weights, train, optimizer), []
         for number in range(50):
-            state, loss = step(state, batch, number, 50)
+            state, (loss, _) = step(state, batch, number, 50)
             losses.append(float(loss))
         decoded = np.asarray(on_devices(graph, work.decode)(state["weights"], batch))
         ok = losses[-1] < 0.9 * losses[0] and np.isfinite(decoded).all() and decoded.std() > 0

@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from image_transformer import devices
-from image_transformer.config_file import layered
 from image_transformer.errors import require
 from image_transformer.messages import say
 from image_transformer.training.batches import Examples
@@ -57,7 +56,7 @@ class StoredRun(Generic[Config]):
         devices.use_cores()
         self.folder = folder = RunFolder.existing(path)
         require(experiment in folder.record, f"{path} is not a run of the {experiment} experiment.")
-        config: Any = layered(defaults, folder.config_file)
+        config: Any = folder.read_config(defaults)
         self.config: Config = config
         self.facts = folder.record[experiment]
         self.graph, shapes = outline(self.make_model)
@@ -81,5 +80,5 @@ class StoredRun(Generic[Config]):
         seen = np.isin(own, self.folder.training_hashes())
         require(not seen.all(), f"The run has seen all these {noun}. To score them anyway, use --split train.")
         if seen.any():
-            say(f"The run has seen {seen.sum():,} of these {noun}, so they are left out.")
+            say(f"The run has seen {seen.sum():,} of these {noun}, which the score leaves out.")
         return np.flatnonzero(~seen)

@@ -159,11 +159,12 @@ class TrainConfig:
     steps: int | None = None  # takes the place of minutes
     minutes: float = 2.5
     batch_size: int = 4  # over all devices together
-    accumulation: int = 1  # each device takes its share of a batch in at least this many rounds
-    cpu_round_values: int = 4096  # on a CPU, a round also holds only about this many of the batch's numbers
+    accumulation: int = 1  # each device takes its share of a batch in at least this many microbatches
+    cpu_round_values: int = 4096  # on a CPU, a microbatch also holds only about this many of the batch's numbers
     shard_state: bool = False  # split the weights and the optimiser's state over the devices
     seed: int = 0
-    validations: int = 10  # how many times in the run
+    validations: int = 10  # how many times in the run, evenly spaced
+    stop_early: bool | None = None  # on overfitting; unless set, in image runs that fine-tune or are given minutes
     validation_images: int = 256  # at most
     checkpoint_minutes: float = 1.0
 
@@ -171,6 +172,8 @@ class TrainConfig:
         require_at_least(1, "train", self, "steps", "batch_size", "accumulation", "cpu_round_values")
         require_at_least(1, "train", self, "validations", "validation_images")
         require_at_least(0, "train", self, "checkpoint_minutes")
+        require((self.steps or 0) < 2**31, f"train.steps must be below 2^31, not {self.steps}.")
+        require(self.validations <= 10**6, f"train.validations must be at most a million, not {self.validations}.")
         require(self.minutes > 0, f"train.minutes must be above 0, not {self.minutes}.")
         require(0 <= self.seed < 2**32, f"train.seed must be from 0 to 2^32 - 1, not {self.seed}.")
 

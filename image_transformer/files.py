@@ -1,6 +1,7 @@
 """Where things are stored, and files that are either as they were or complete whenever the process dies."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,6 +19,7 @@ def location(path: str | os.PathLike[str]) -> Path:
     if not in_a_bucket(path):
         return Path(path)
     require(str(path).startswith("gs://"), f"{path} is neither a path nor in a gs:// bucket. Mount its file system.")
+    os.environ.setdefault("EPATH_USE_TF", "0")  # or an installed TensorFlow takes over, with errors of its own
     import fsspec  # these are slow to import
     from etils import epath
     from gcsfs.retry import HttpError
@@ -59,7 +61,7 @@ def naming(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a hidden path to write to, which takes the place of `path` if the block succeeds."""
-    partial = path.with_name(f".{os.getpid()}.{path.name}")
+    partial = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")  # no link can lie in wait under a random name
     try:
         with naming(path):
             yield partial

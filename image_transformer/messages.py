@@ -19,7 +19,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def show(result: object) -> None:
     if not muted:
-        print(result, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a name may hold what the terminal cannot
+        print(str(result).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def progress(label: str, total: int, unit: str = "image", initial: int = 0) -> tqdm:

@@ -2,22 +2,33 @@
 
 import io
 import math
+import mimetypes
 import re
+import shutil
+import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 
 from image_transformer.errors import require
 from image_transformer.files import replacing
+from image_transformer.lettering import USUAL_FONT, escaped, font_for
+from image_transformer.messages import counted
 
 GAP = 4
 HEADING = 24
 CELL = 128  # small images are enlarged to about this many pixels,
 SHEET = 2048  # as long as the sheet's longer side stays under this
+MOST_SHEET_PIXELS = 500_000_000
+# By a sheet's ending: about its longest possible side, and how Pillow is to write it.
+JPEG, TIFF = (64_000, {"quality": 95, "subsampling": 0}), (math.inf, {"compression": "tiff_adobe_deflate"})
+SHEETS: dict[str, tuple[float, dict[str, Any]]] = {".jpg": JPEG, ".jpeg": JPEG, ".tif": TIFF, ".tiff": TIFF}
+SHEETS |= {".png": (math.inf, {}), ".bmp": (math.inf, {}), ".webp": (15_000, {"lossless": True})}
+ARRAYS = (".npy", ".npz")
+OTHER_FILES = {".gz", ".tgz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".hdf5", ".parquet", ".safetensors", ".jxl"}
 
 
 class Beside(NamedTuple):
@@ -39,11 +50,14 @@ def file_bits_per_dim(images: np.ndarray, kind: str) -> float:
     return 8 * files.tell() / images.size
 
 
+def count_columns(count: int, labels: Sequence[str]) -> int:
+    return count // len(labels) if labels else min(count, max(8, math.isqrt(count - 1) + 1))
+
+
 def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside | None = None) -> Image.Image:
     """A grid, enlarged by a whole factor without smoothing. With labels, each has an equal row of images."""
     count, height, width = images.shape[:3]
-    columns = count // len(labels) if labels else min(count, max(8, math.isqrt(count - 1) + 1))
-    headings = []
+    columns, headings = count_columns(count, labels), []
     if beside:
         before, after = ([column[:, None] for column in side.values()] for side in beside)
         grid = np.concatenate([*before, images.reshape(-1, columns, *images.shape[1:]), *after], 1)
@@ -53,51 +67,95 @@ def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside
     scale = max(1, min(CELL // max(height, width), SHEET // max(rows * height, columns * width)))
     down, across = scale * height + GAP, scale * width + GAP
 
-    font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 15)  # Pillow's own lacks accents
-    left = GAP + max((int(font.getlength(label)) + 3 * GAP for label in labels if label), default=0)
+    fonts = {label: font_for(label) for label in labels}
+    lettered = {label: (escaped(label, [font]), ImageFont.truetype(font, 15)) for label, font in fonts.items()}
+    left = GAP + max((int(font.getlength(text)) + 3 * GAP for text, font in lettered.values() if text), default=0)
     top = HEADING if headings else GAP
     sheet = Image.new("RGB", (left + columns * across, top + rows * down), "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         sheet.paste(to_picture(image.repeat(scale, 0).repeat(scale, 1)), (left + column * across, top + row * down))
     pen = ImageDraw.Draw(sheet)
-    for row, label in enumerate(labels):
-        pen.text((2 * GAP, top + (row + 0.5) * down), label, "black", font, anchor="lm")
+    for row, (text, font) in enumerate(map(lettered.__getitem__, labels)):
+        pen.text((2 * GAP, top + (row + 0.5) * down), text, "black", font, anchor="lm")
     for column, heading in enumerate(headings):
-        fitting = font.font_variant(size=min(15, max(across // 4, 1)))
+        fitting = ImageFont.truetype(USUAL_FONT, min(15, max(across // 4, 1)))
         pen.text((left + (column + 0.5) * across, HEADING / 2), heading, "black", fitting, anchor="mm")
     return sheet
+
+
+def require_room(path: Path, shape: tuple[int, ...], labels: Sequence[str]) -> None:
+    """For images of this whole shape, before any is drawn."""
+    (count, height, width, _), suffix = shape, path.suffix.lower()
+    is_file = suffix in SHEETS or suffix in ARRAYS
+    require(not (path.is_dir() if is_file else path.is_file()), f"{path} is in the way. Choose another --out.")
+    require(
+        is_file
+        or path.is_dir()
+        or suffix not in {*mimetypes.MimeTypes().types_map[True], *Image.registered_extensions(), *OTHER_FILES},
+        f"Images are not written as {suffix}. End --out in one of {', '.join([*SHEETS, *ARRAYS])}, or name a folder.",
+    )
+    if suffix in SHEETS:
+        columns = count_columns(count, labels)
+        sides = columns * (width + GAP), -(-count // columns) * (height + GAP)
+        require(
+            math.prod(sides) <= MOST_SHEET_PIXELS and max(sides) <= SHEETS[suffix][0],
+            f"A sheet of {sides[0]:,} x {sides[1]:,} pixels is too large for {suffix}. Write an .npz or a folder.",
+        )
+    if suffix in ARRAYS:
+        free = shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.exists())).free
+        require(
+            math.prod(shape) <= free,
+            f"{path} would take {math.prod(shape) / 1e6:,.0f} MB for {counted(count, 'image')}, "
+            f"and its disk has {free / 1e6:,.0f} MB free.",
+        )
 
 
 def save_images(
     path: Path,
     images: Iterable[np.ndarray],
     shape: tuple[int, ...],  # of them all
-    labels: Sequence[str] = (),
+    labels: Sequence[str] = (),  # of the rows
     beside: Beside | None = None,  # shown on a sheet only
+    classes: np.ndarray | None = None,  # each image's, kept in an .npz only
 ) -> None:
     """Write images as they come, in the form that the path's ending asks for."""
-    suffix = path.suffix.lower()
-    is_file = suffix in (".png", ".npy")
-    require(not (path.is_dir() if is_file else path.is_file()), f"{path} is in the way. Choose another --out.")
-    (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
-    if suffix == ".png":
-        with replacing(path) as partial:
-            contact_sheet(np.fromiter(images, (np.uint8, shape[1:])), labels, beside).save(partial, "png")
-    elif suffix == ".npy":
-        with replacing(path) as partial, partial.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-            file.writelines(image.tobytes() for image in images)
-    else:
-        # The number comes first, so that the files sort in the order of the array.
-        endings = [re.sub(r"[^\w.]+", "-", f" {label}")[:80].rstrip("-") for label in labels] or [""]
-        digits = max(5, len(str(shape[0])))
+    require_room(path, shape, labels)
+    if (suffix := path.suffix.lower()) not in (*SHEETS, *ARRAYS):
+        return save_each(path, images, shape[0], labels)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        if suffix in SHEETS:
+            contact_sheet(np.fromiter(images, (np.uint8, shape[1:])), labels, beside).save(partial, **SHEETS[suffix][1])
+        elif suffix == ".npy":
+            with partial.open("wb") as file:
+                write_array(file, images, shape)
+        else:  # as np.savez would, which is what the usual tools for FID read
+            with zipfile.ZipFile(partial, "w") as archive:
+                with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+                    write_array(member, images, shape)
+                if classes is not None:
+                    with archive.open("arr_1.npy", "w") as member:
+                        np.save(member, classes)
 
-        def name(index: int) -> str:
-            return f"sample-{index:0{digits}}{endings[index * len(endings) // shape[0]]}.png"
 
-        earlier = {file.name for file in path.glob("sample-*.png")}
-        earlier.difference_update(map(name, range(shape[0])))
-        require(not earlier, f"{path} holds other samples, which would be mixed with these. Choose another --out.")
-        for index, image in enumerate(images):
-            to_picture(image).save(path / name(index))
+def write_array(file: IO[bytes], images: Iterable[np.ndarray], shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    file.writelines(image.tobytes() for image in images)
+
+
+def save_each(folder: Path, images: Iterable[np.ndarray], count: int, labels: Sequence[str]) -> None:
+    """The number comes first in a file's name, so that the files sort in the order of the array."""
+    endings = [re.sub(r"[^\w.]+", "-", f" {label}").encode()[:200].decode(errors="ignore") for label in labels] or [""]
+    digits = max(5, len(str(count)))
+
+    def name(index: int) -> str:
+        return f"sample-{index:0{digits}}{endings[index * len(endings) // count][:80].rstrip('-')}.png"
+
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = {file.name for file in folder.glob("sample-*.png")}
+    earlier.difference_update(map(name, range(count)) if earlier else ())
+    require(not earlier, f"{folder} holds other samples, which would be mixed with these. Choose another --out.")
+    for index, image in enumerate(images):
+        with replacing(folder / name(index)) as partial:
+            to_picture(image).save(partial)

@@ -37,9 +37,11 @@ SUBPIXELS = {"embedding": "previous_subpixel", "distribution": "categorical"}
 
 
 def pytest_generate_tests(metafunc):
-    parameters = []
+    parameters, folder = [], metafunc.config.getoption("reference_dir")
+    if not any((folder / f"{name}.npz").exists() for names in FILES.values() for name in names):
+        pytest.fail(f"--reference-dir {folder} holds no recordings.", pytrace=False)
     for name in FILES[metafunc.function.__name__]:
-        path = metafunc.config.getoption("reference_dir") / f"{name}.npz"
+        path = folder / f"{name}.npz"
         if not path.exists():
             parameters.append(pytest.param(None, id=name, marks=pytest.mark.skip(reason=f"there is no {path}")))
             continue

@@ -7,18 +7,24 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, stdev
+from typing import Any
 
 from experiments.command_line import CommandLine, config_from
 from experiments.molecules.config import Config
 from image_transformer.config_file import replace
 from image_transformer.errors import require
+from image_transformer.messages import counted
 
-SCORES = "RMSE {rmse:.3f} and MAE {mae:.3f} on {molecules:,} molecules ({split}), at step {step:,}"
 VARIANTS = {
     "relations": {"model.relations": True, "model.bonded_only": False},
     "no-relations": {"model.relations": False, "model.bonded_only": False},
     "bonded-only": {"model.relations": True, "model.bonded_only": True},
 }
+
+
+def in_words(result: dict[str, Any]) -> str:
+    text = "RMSE {rmse:.3f} and MAE {mae:.3f} on {count} ({split}), at step {step:,}"
+    return text.format(count=counted(result["molecules"], "molecule"), **result)
 
 
 def config_of(args: argparse.Namespace) -> Config:
@@ -30,7 +36,7 @@ def train(args: argparse.Namespace) -> None:
     config = config_of(args)
     from experiments.molecules import run
 
-    print(SCORES.format(**run.train(config, args.out).evaluate("validation")))
+    print(in_words(run.train(config, args.out).evaluate("validation")))
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -55,7 +61,7 @@ def evaluate(args: argparse.Namespace) -> None:
     from experiments.molecules.run import MoleculeRun
 
     result = MoleculeRun(args.run).evaluate(args.split, args.data)
-    print(json.dumps(result) if args.json else SCORES.format(**result))
+    print(json.dumps(result) if args.json else in_words(result))
 
 
 def predict(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterator
 from itertools import dropwhile
 from pathlib import Path
@@ -14,6 +15,9 @@ from experiments.molecules.graphs import Graph, parse
 from experiments.runs import digests, fingerprint
 from image_transformer.errors import UserError, require
 from image_transformer.files import text_of
+from image_transformer.messages import counted
+
+THOUSANDS = re.compile(r"\D?[1-9]\d{0,2}(,\d{3})+")
 
 
 class Table(NamedTuple):
@@ -54,12 +58,13 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
         require(len(others) == 1, f"Name the column to predict with --target. {path} has: {', '.join(header)}.")
         target = others[0]
     measured = None if target is None else column(header, target, path)
+    comma = measured is not None and has_decimal_commas([row[measured] for _, row in rows if len(row) == len(header)])
     for line, row in rows:
         try:
-            require(len(row) == len(header), f"it has {len(row)} cells, and the header {len(header)}")
+            require(len(row) == len(header), f"it has {counted(len(row), 'cell')}, and the header {len(header)}")
             smiles.append(row[own])
             graphs.append(parse(row[own]))
-            values += [] if measured is None else [number(row[measured], header[measured])]
+            values += [] if measured is None else [number(row[measured], header[measured], comma)]
         except UserError as error:
             raise UserError(f"Line {line:,} of {path}: {error}.") from error
     return Table(smiles, graphs, np.array(values), "" if measured is None else header[measured])
@@ -95,9 +100,20 @@ def column(header: list[str], name: str, path: Path) -> int:
     return places[0]
 
 
-def number(cell: str, name: str) -> float:
+def has_decimal_commas(cells: list[str]) -> bool:
+    """Whether a column's commas can only be decimal ones: it has no points, and some comma marks no thousands."""
+    with_comma = [cell for cell in cells if "," in cell]
+    return not any("." in cell for cell in cells) and not all(map(THOUSANDS.fullmatch, with_comma))
+
+
+def number(cell: str, name: str, decimal_comma: bool) -> float:
+    require(
+        decimal_comma or "," not in cell,
+        f"in {name}, the comma of {cell!r} is unclear. Give the whole column one decimal mark and no thousands marks"
+        + ", or save it with decimal points" * bool(THOUSANDS.fullmatch(cell)),
+    )
     try:
-        value = float(cell.replace("\N{MINUS SIGN}", "-"))
+        value = float(cell.replace("\N{MINUS SIGN}", "-").replace(",", "."))
     except ValueError:
         value = math.nan
     require(math.isfinite(value) and "_" not in cell, f"{name} must be a number such as -1.5, not {cell!r}")

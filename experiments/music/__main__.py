@@ -8,7 +8,7 @@ from pathlib import Path
 from experiments.command_line import CommandLine, config_from
 from experiments.music.config import Config
 from image_transformer.errors import require
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
 
 def train(args: argparse.Namespace) -> None:
@@ -25,10 +25,12 @@ def evaluate(args: argparse.Namespace) -> None:
     from experiments.music.run import MusicRun
 
     result = MusicRun(args.run).evaluate(args.split, args.data)
-    text = "{nll:.4f} nats/token on {pieces} pieces ({split}), at step {step:,}, the {checkpoint} checkpoint"
+    text = "{nll:.4f} nats/token on " + counted(result["pieces"], "piece")
+    text += " ({split}), at step {step:,}, the {checkpoint} checkpoint"
     text += ", trained with augmentation" * result["augmented"]
     if "nll_beyond" in result:
-        text += "\n{nll_inside:.4f} late in the training length, {nll_beyond:.4f} beyond; {long_pieces} pieces"
+        text += "\n{nll_inside:.4f} late in the training length, {nll_beyond:.4f} beyond; "
+        text += counted(result["long_pieces"], "piece")
     print(json.dumps(result) if args.json else text.format(**result))
 
 
@@ -44,11 +46,12 @@ def generate(args: argparse.Namespace) -> None:
     from experiments.music.midi import write_midi
     from experiments.music.plots import plot_piano_roll
     from experiments.music.run import MusicRun
+    from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots.canvas import save_figure
 
     run = MusicRun(args.run)
-    source = Path(run.config.data.source)
-    require(source not in args.out.resolve().parents, f"--out would add to the run's own data in {source}.")
+    for out in (args.out, roll):
+        require_harmless(out, [run.folder])
     opening = run.encoding.opening(args.opening)[: args.keep] if args.opening else None
     count = 2 * run.config.data.length if args.tokens is None else args.tokens
     tokens = run.generate(count, args.temperature, args.seed, opening)
@@ -58,9 +61,8 @@ def generate(args: argparse.Namespace) -> None:
     figure = Figure(figsize=(12, 4), dpi=120, layout="constrained")
     plot_piano_roll(notes, 0 if opening is None else run.encoding.onsets(opening)[0][-1], figure.subplots())
     save_figure(figure, roll)
-    say(
-        f"Wrote {len(notes):,} notes from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out} and {roll}."
-    )
+    origin = f"step {run.step:,}, the {run.checkpoint} checkpoint"
+    say(f"Wrote {counted(len(notes), 'note')} from {origin}, to {args.out} and {roll}.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,7 +11,7 @@ from experiments.runs import digests
 from image_transformer.data.dataset import SPLIT_NAMES
 from image_transformer.data.folders import files_in, require_no_buried_splits
 from image_transformer.errors import UserError, require
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
 ENCODINGS = {"chorales": chorales, "performances": performances}
 Pieces = list[np.ndarray]
@@ -45,13 +45,15 @@ def read_corpus(source: str, stretch: bool = False, carve: bool = True) -> Corpu
 def read_chorales(path: Path) -> Corpus:
     form = f'{path} must map "train", "valid" and "test" to chorales, each a list of steps with four MIDI pitches or -1'
     try:
-        grids = {
-            SPLIT_NAMES[name]: [np.array(c, int) for c in all] for name, all in json.loads(path.read_bytes()).items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        stored = json.loads(path.read_bytes())
+        grids = {SPLIT_NAMES[name]: [np.array(chorale) for chorale in part] for name, part in stored.items()}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{form}: {error}.") from error
+    require(len(grids) == len(stored), f"{path} names one split twice, among {', '.join(stored)}.")
     fits = all(
-        grid.shape[1:] == (4,) and -1 <= grid.min() <= grid.max() < 128 for part in grids.values() for grid in part
+        grid.shape[1:] == (4,) and grid.dtype.kind in "if" and np.isin(grid, range(-1, 128)).all()
+        for part in grids.values()
+        for grid in part
     )
     require(fits and grids.get("train") and grids.get("validation"), f"{form}.")
     names = np.array([name for name, part in grids.items() for _ in part])
@@ -71,7 +73,7 @@ def read_performances(folder: Path, files: list[tuple[str, Path]], stretch: bool
         own = piece_digests(pieces)
         pool = np.setdiff1d(own, own[names != "train"])
         names = np.where(np.isin(own, pool[: -(-len(pool) // 10)]), "validation", names)
-        say(f"{folder} has no validation folder, so {(names == 'validation').sum()} of its files are held out.")
+        say(f"{folder} has no validation folder, so it holds out {counted((names == 'validation').sum(), 'file')}.")
     names, factors = without_copies(pieces, names, folder), performances.STRETCHES[1:] if stretch else ()
     stretched = [performances.encode(notes[n], factor) for n in np.flatnonzero(names == "train") for factor in factors]
     return Corpus("performances", in_splits(pieces, names), stretched)
@@ -83,7 +85,7 @@ def without_copies(pieces: Pieces, names: np.ndarray, path: Path) -> np.ndarray:
     copies = training & np.isin(own, own[~training])
     require(training.sum() > copies.sum(), f"{path} has too few different pieces to train on some and hold out others.")
     if copies.any():
-        say(f"{copies.sum()} training pieces are copies of held-out ones, and are not trained on.")
+        say(f"Leaving out {counted(copies.sum(), 'training piece')} with a held-out copy.")
     return np.where(copies, "", names)
 
 

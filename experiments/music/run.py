@@ -20,7 +20,7 @@ from image_transformer.data.dataset import SPLIT_NAMES
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.trainer import check_libraries
 
@@ -34,7 +34,7 @@ def train(config: Config, out: str | Path) -> "MusicRun":
     data = replace(config.data, source=str(Path(config.data.source).expanduser().resolve()))
     corpus = read_corpus(data.source, data.augment)
     encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
-    say(f"{sum(map(len, pieces)):,} training tokens in {len(pieces):,} {corpus.kind}.")
+    say(f"{sum(map(len, pieces)):,} training tokens in {counted(len(pieces), corpus.kind[:-1])}.")
     fit(
         RunFolder(out),
         replace(config, data=data),

@@ -12,9 +12,9 @@ from experiments.translation.config import Config, Search
 from image_transformer.commands.options import figure_path
 from image_transformer.errors import require
 from image_transformer.files import text_of, write_whole
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
-SCORES = """{bleu:.2f} BLEU on {sentences:,} sentences ({split}), at step {step:,}: {signature}
+SCORES = """{bleu:.2f} BLEU on {count} ({split}), at step {step:,}: {signature}
 {bleu_lowercased_tokenised:.2f} lowercased and tokenised"""
 
 
@@ -32,7 +32,7 @@ def evaluate(args: argparse.Namespace) -> None:
     from experiments.translation.run import TranslationRun
 
     result = TranslationRun(args.run).evaluate(args.split, args.data, Search(args.beams, args.length_penalty))
-    print(json.dumps(result) if args.json else SCORES.format(**result))
+    print(json.dumps(result) if args.json else SCORES.format(count=counted(result["sentences"], "sentence"), **result))
 
 
 def translate(args: argparse.Namespace) -> None:
@@ -42,8 +42,11 @@ def translate(args: argparse.Namespace) -> None:
         require(not args.out.is_dir() and args.out.suffix != ".gz", f"--out is a plain text file, not {args.out}.")
     from experiments.translation.corpus import lines_in, read_lines
     from experiments.translation.run import TranslationRun
+    from image_transformer.commands.outputs import require_harmless
 
     run = TranslationRun(args.run)
+    if args.out:
+        require_harmless(args.out, [run.folder])
     lines = read_lines(args.data) if args.data else lines_in(sys.stdin.buffer.read(), "the input")
     if args.out:
         args.out.parent.mkdir(parents=True, exist_ok=True)
@@ -58,10 +61,12 @@ def attention(args: argparse.Namespace) -> None:
     """Translate a sentence, and draw the cross-attention."""
     from experiments.translation.plots import plot_cross_attention
     from experiments.translation.run import TranslationRun
+    from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots.canvas import save_figure
 
-    sentence = text_of(os.fsencode(args.sentence), "the sentence")
-    save_figure(plot_cross_attention(*TranslationRun(args.run).cross_attention(sentence)), args.out)
+    sentence, run = text_of(os.fsencode(args.sentence), "the sentence"), TranslationRun(args.run)
+    require_harmless(args.out, [run.folder])
+    save_figure(plot_cross_attention(*run.cross_attention(sentence)), args.out)
     say(f"Wrote {args.out}.")
 
 

@@ -86,21 +86,24 @@ class Translator(nnx.Module):
         table = self.subwords[...].astype(hidden.dtype)
         return as_matrix(lambda x: jnp.matmul(x, table.T, preferred_element_type=jnp.float32), hidden), cache
 
-    def nats(self, sources: Array, targets: Array, key: Array | None = None) -> Array:
-        """The cost of each target subword, and 0 for padding. A key turns dropout and label smoothing on."""
+    def costs(self, sources: Array, targets: Array, key: Array | None = None) -> Array:
+        """Of each target subword, and 0 for padding, [2, batch, length]: with label smoothing, and plain nats."""
         encoder_key, decoder_key = split(key, 2)
         logits, _ = self.decode(targets, self.encode(sources, encoder_key), key=decoder_key)
-        smoothing, vocabulary = 0 if key is None else self.config.label_smoothing, logits.shape[-1]
-        wanted = jax.nn.one_hot(targets, vocabulary) * (1 - smoothing) + smoothing / vocabulary
-        return jnp.where(targets == PAD, 0, jax.nn.logsumexp(logits, -1) - (wanted * logits).sum(-1))
+        own, smoothing = (jax.nn.one_hot(targets, logits.shape[-1]) * logits).sum(-1), self.config.label_smoothing
+        wanted = jnp.stack([(1 - smoothing) * own + smoothing * logits.mean(-1), own])
+        return jnp.where(targets == PAD, 0, jax.nn.logsumexp(logits, -1) - wanted)
 
-    def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
-        """For each row of sentences."""
+    def nats(self, sources: Array, targets: Array) -> Array:
+        return self.costs(sources, targets)[1]
+
+    def loss_and_metric(self, batch: dict[str, Array], key: Array | None = None) -> Array:
+        """For each row of sentences, [2, rows]. A key turns dropout on."""
         count, per_row, length = batch["sources"].shape
         if key is not None:
             key = jax.vmap(lambda key: jax.random.split(key, per_row))(key).ravel()
-        nats = self.nats(batch["sources"].reshape(-1, length), batch["targets"].reshape(-1, length), key)
-        return nats.reshape(count, -1).sum(1) * batch["weights"]
+        costs = self.costs(batch["sources"].reshape(-1, length), batch["targets"].reshape(-1, length), key)
+        return costs.reshape(2, count, -1).sum(2) * batch["weights"]
 
     def cross_attention(self, sources: Array, targets: Array) -> Array:
         """For sentences without padding: [batch, layers, heads, target subwords, source subwords]."""

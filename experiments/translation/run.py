@@ -21,7 +21,7 @@ from experiments.translation.subwords import PAD, Subwords, Tokens, padded
 from image_transformer import devices
 from image_transformer.batching import by_length
 from image_transformer.errors import require
-from image_transformer.messages import progress, say
+from image_transformer.messages import counted, progress, say
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.trainer import check_libraries
 
@@ -59,7 +59,7 @@ def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tup
     subwords = subwords or Subwords.learn(splits["train"], data.vocabulary)
     names = "train", "validation"
     training, validation = (usable(splits[name], subwords, data.length, name) for name in names)
-    say(f"{len(training):,} training pairs, in a vocabulary of {len(subwords):,} subwords.")
+    say(f"{counted(len(training), 'training pair')}, in a vocabulary of {len(subwords):,} subwords.")
     longest = max(len(source) for source, _ in training)
     training = join_pairs(training, data.joined, longest)
     facts = {
@@ -76,7 +76,7 @@ def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded
     fault = f"a side that is empty or longer than data.length, {length} subwords"
     require(kept, f"Every pair of the {split} split has {fault}.")
     if len(kept) < len(pairs):
-        say(f"{len(pairs) - len(kept):,} pairs of the {split} split are left out for {fault}.")
+        say(f"Leaving out {counted(len(pairs) - len(kept), 'pair')} of the {split} split, for {fault}.")
     return kept
 
 

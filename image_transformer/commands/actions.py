@@ -20,7 +20,7 @@ def config_from(args: argparse.Namespace, settings: Settings, seed: int | None) 
         from image_transformer.trained.run import folder_of
         from image_transformer.workflows.fine_tuning import defaults_after
 
-        base = defaults_after(it.read_config(folder_of(args.init_from).config_file))
+        base = defaults_after(folder_of(args.init_from).read_config(it.Config()))
     return it.read_config(args.experiment, with_flags(settings, args, {"train.seed": seed}), base)
 
 
@@ -65,18 +65,23 @@ def draw(args: argparse.Namespace) -> None:
 
 
 def plot(args: argparse.Namespace) -> None:
+    from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots.canvas import save_figure
+    from image_transformer.trained.run import folder_of
     from image_transformer.workflows.reports import curves_figure
 
+    require_harmless(args.out, map(folder_of, args.runs))
     save_figure(curves_figure(args.runs), args.out)
     say(f"Wrote {args.out}.")
 
 
 def human_test(args: argparse.Namespace) -> None:
     require(args.out.suffix.lower() in (".html", ".htm"), f"--out ends in .html, not {args.out}.")
+    from image_transformer.commands.outputs import require_harmless
     from image_transformer.measuring.human_test import human_test_page
 
     run = it.load(args.run, checkpoint=args.checkpoint)
+    require_harmless(args.out, [run.folder], [args.data])
     page = human_test_page(run, args.temperature, args.pairs, args.seconds, args.title, args.data, args.seed)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(args.out, page)

@@ -4,23 +4,22 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from image_transformer import hosts
+from image_transformer.commands.outputs import require_harmless
 from image_transformer.config import ImageShape
 from image_transformer.data.loading import read_images, sizes_in
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling
 from image_transformer.measuring.upscaling import beside_bicubic
-from image_transformer.messages import progress, say
+from image_transformer.messages import counted, progress, say
 from image_transformer.model.small_image import shrink
 from image_transformer.pictures import Beside, save_images
-from image_transformer.trained.inputs import label_numbers
-from image_transformer.trained.run import Run, load
-from image_transformer.training.folder import TRAINED_ON
+from image_transformer.trained.inputs import label_numbers, require_count
+from image_transformer.trained.run import Run, folder_of, load
 
 
 def sample(args: Namespace) -> None:
@@ -29,8 +28,8 @@ def sample(args: Namespace) -> None:
     require(run.label_names or not args.label, "This run is not class-conditional, so it takes no --label.")
     chosen = args.label or range(len(run.classes))
     numbers = label_numbers(list(chosen), run.label_names, len(chosen))
-    labels = numbers.repeat(args.n) if run.classes else None
     images = run.blank(args.n * max(len(numbers), 1))
+    labels = numbers.repeat(args.n) if run.classes else None
     batches = [
         run.draw_in_batches(images, 0, Sampling(t, args.top_k, args.top_p), args.seed, labels, guidance=args.guidance)
         for t in args.temperature
@@ -38,7 +37,8 @@ def sample(args: Namespace) -> None:
     temperatures = [f"temperature {t:g}" for t in args.temperature] if len(batches) > 1 else [""]
     names = [run.label_names[number] for number in numbers] or [""]
     rows = [", ".join(filter(None, (name, temperature))) for temperature in temperatures for name in names]
-    write(args, run, chain(*batches), len(batches) * len(images), rows if any(rows) else [])
+    classes = None if labels is None else np.tile(labels, len(batches))
+    write(args, run, chain(*batches), len(batches) * len(images), rows if any(rows) else [], classes=classes)
 
 
 def complete(args: Namespace) -> None:
@@ -46,8 +46,10 @@ def complete(args: Namespace) -> None:
     pictures = np.concatenate([read_at(name, run.image_shape) for name in args.images])
     if run.classes and args.label is None and not run.config.model.label_dropout:
         say("With no --label, the completions take the classes in turn.")
+    require_count(len(pictures) * args.n)
     sampling, images = Sampling(args.temperature, args.top_k, args.top_p), pictures.repeat(args.n, 0)
-    batches = run.draw_in_batches(images, args.keep_rows, sampling, args.seed, args.label, guidance=args.guidance)
+    labels = run.drawing_labels(args.label, len(images))
+    batches = run.draw_in_batches(images, args.keep_rows, sampling, args.seed, labels, guidance=args.guidance)
     kept = pictures.copy()
     kept[:, args.keep_rows :] = 128
     before = {"kept": kept}
@@ -55,7 +57,7 @@ def complete(args: Namespace) -> None:
         say("This is a super-resolution run, so it is also given the whole picture, shrunk.")
         factor = run.config.model.upscale_factor
         before["given"] = shrink(pictures, factor).repeat(factor, 1).repeat(factor, 2)
-    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}))
+    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}), labels)
 
 
 def upscale(args: Namespace) -> None:
@@ -75,17 +77,8 @@ def upscale(args: Namespace) -> None:
 
 def load_for(args: Namespace) -> Run:
     require(args.n >= 1, f"-n must be at least 1, not {args.n}.")
-    out = args.out.resolve()
-    for name in getattr(args, "images", ()):
-        path = Path(name).resolve()
-        overwrites = (
-            path == out
-            or (path in out.parents and out.exists())
-            or (path.parent == out and path.name.startswith("sample-"))
-        )
-        require(not overwrites, f"--out {args.out} would overwrite some of the input {name}. Choose another.")
+    require_harmless(args.out, [folder_of(args.run)], getattr(args, "images", ()))
     run = load(args.run, checkpoint=args.checkpoint)
-    require(out != (run.folder.path / TRAINED_ON).resolve(), f"--out {args.out} is part of the run. Choose another.")
     require(not args.size or len(args.size) <= 2, "--size takes a side, or a height and a width.")
     return run.resized(args.size[0], args.size[-1]) if args.size else run
 
@@ -114,6 +107,7 @@ def write(
     total: int,
     rows: Sequence[str],
     beside: Beside | None = None,
+    classes: np.ndarray | None = None,
 ) -> None:
     def images() -> Iterator[np.ndarray]:
         with progress("Drawing", total) as bar:
@@ -125,8 +119,8 @@ def write(
         drawn = images()
         try:
             if hosts.is_first():
-                save_images(args.out, drawn, (total, *run.image_shape), rows, beside)
+                save_images(args.out, drawn, (total, *run.image_shape), rows, beside, classes)
         finally:
             if jax.process_count() > 1:  # each host needs all the others until the last batch
                 deque(drawn, maxlen=0)
-    say(f"Wrote {total:,} images from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out}.")
+    say(f"Wrote {counted(total, 'image')} from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out}.")

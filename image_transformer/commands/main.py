@@ -71,7 +71,7 @@ def parser() -> Parser:
             add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
         if name == "complete":
             add("--keep-rows", type=int, required=True, metavar="N", help="of the picture at the model's size")
-        add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, an .npy array, or a folder")
+        add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, .npy, .npz or folder")
         add("-n", type=int, default=count, help=f"images in each row (default: {count})")
         several: Any = "+" if name == "sample" else None
         usual = UPSCALING_TEMPERATURE if name == "upscale" else 1.0

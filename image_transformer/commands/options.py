@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from image_transformer.config_file import Settings
 from image_transformer.errors import require
@@ -10,6 +10,11 @@ from image_transformer.files import in_a_bucket
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # With no default, it counts both before a command's name and after it.
+        self.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help="show all of an error")
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import sys
-import warnings
+from textwrap import shorten
 
 import image_transformer as it
 from image_transformer.errors import UserError
@@ -30,28 +30,44 @@ def keep_output_for_results() -> None:
     os.dup2(2, 1)
 
 
-def quieten_storage() -> None:
-    """When a checkpoint or a bucket fails, libraries log tracebacks of the error that the command reports in a line."""
-    for name in ("absl", "asyncio", "gcsfs"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-    sys.unraisablehook = lambda unraisable: None
+class OneLine(logging.Formatter):
+    """When a checkpoint or a bucket fails, several threads log pages about it. Each gets a line, and none is lost."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        error = f": {record.exc_info[1]!r}" if record.exc_info else ""
+        return shorten(f"{record.name}: {record.getMessage()}{error}", 300)
+
+
+def shorten_library_output() -> None:
+    (handler := logging.StreamHandler()).setFormatter(OneLine())
+    logging.basicConfig(handlers=[handler])
+    sys.unraisablehook = lambda event: logging.getLogger("ignored").error(
+        "%s %r", event.err_msg or "in", event.object, exc_info=event.exc_value
+    )
 
 
 def carry_out(args: argparse.Namespace) -> None:
-    """Run `args.command`, and turn a user's mistake into a line or two."""
-    quieten_storage()
+    """Run `args.command`, and turn a user's mistake into a line or two, unless asked for its traceback."""
+    if "traceback" in args:
+        return start(args)
+    shorten_library_output()
     try:
-        if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
-            keep_output_for_results()
-            it.join_hosts(args.coordinator, args.hosts, args.host_index)
-        else:  # hosts that compile together need a cache that they share, which only the user can name
-            keep_compiled_programs()
-        args.command(args)
+        start(args)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         sys.exit(f"error: This needs the Python module {error.name}, which is not installed.")
+    except MemoryError as error:
+        sys.exit(f"error: This machine's memory ran out. {error}")
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "Stopped.", file=sys.stderr)
         sys.exit(130)
+
+
+def start(args: argparse.Namespace) -> None:
+    if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
+        keep_output_for_results()
+        it.join_hosts(args.coordinator, args.hosts, args.host_index)
+    else:  # hosts that compile together need a cache that they share, which only the user can name
+        keep_compiled_programs()
+    args.command(args)

@@ -36,7 +36,7 @@ def human_test_page(
     count, random = pairs * len(temperatures), np.random.default_rng(seed)
     given = examples(run, count, data)
     reals = given.pop("images")
-    require(len(reals) == count, f"The test needs {count:,} real images, and there are {len(reals):,}. Lower --pairs.")
+    require(len(reals) == count, f"The test needs {count:,} real images, and has {len(reals):,}. Lower --pairs.")
 
     trials = []
     for temperature, which in zip(temperatures, np.split(random.permutation(count), len(temperatures)), strict=True):

@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 
 from image_transformer.batching import Arrays
 from image_transformer.layers.decoding import decode
-from image_transformer.messages import progress
+from image_transformer.messages import counted, progress
 from image_transformer.model.drawing import ImageDecoder, with_rounded_kernels
 from image_transformer.model.image_model import Batch, ImageModel
 from image_transformer.model.small_image import shrink
@@ -43,8 +43,8 @@ class Proof:
 
     def __str__(self) -> str:
         return (
-            f"{self.proved_images:,} images take {self.coded_bits_per_dim:.4f} bits/dim when coded, against a claim of "
-            f"{self.claimed_bits_per_dim:.4f}, and {'decode exactly' if self.round_trip else 'do not decode'}.\n"
+            f"Coding {counted(self.proved_images, 'image')} takes {self.coded_bits_per_dim:.4f} bits/dim, against a "
+            f"claim of {self.claimed_bits_per_dim:.4f}, and decoding {'is exact' if self.round_trip else 'fails'}.\n"
             f"PNG takes {self.png_bits_per_dim:.4f} and lossless WebP {self.webp_bits_per_dim:.4f}, headers included."
         )
 

@@ -145,5 +145,10 @@ class ImageModel(nnx.Module):
         return self.order.to_images(jnp.stack(log_probs, 2))
 
     def loss(self, batch: Batch, key: Array | None = None) -> Array:
-        """Each image's bits per dimension, [batch]."""
+        """What training minimises, [batch]: each image's bits per dimension, unless a subclass says otherwise."""
         return self.bits(batch, key).mean((1, 2, 3))
+
+    def loss_and_metric(self, batch: Batch, key: Array | None = None) -> tuple[Array, Array]:
+        """The metric is bits per dimension under any loss. A subclass that overrides this too saves a forward pass."""
+        loss = self.loss(batch, key)
+        return loss, loss if type(self).loss is ImageModel.loss else ImageModel.loss(self, batch, key)

@@ -3,12 +3,15 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from image_transformer.files import replacing
+from image_transformer.lettering import escaped
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -33,8 +36,9 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def literal(text: object) -> str:
-    """Matplotlib would read what stands between dollar signs as a formula."""
-    return str(text).replace("$", r"\$")
+    """Matplotlib would read what stands between dollar signs as a formula, and draw boxes for what its fonts lack."""
+    fonts = [findfont(FontProperties(family=[family])) for family in rcParams["font.family"]]
+    return "\n".join(escaped(line, fonts) for line in str(text).split("\n")).replace("$", r"\$")
 
 
 def draw_image(image: np.ndarray, axes: Axes) -> AxesImage:

@@ -10,6 +10,11 @@ from image_transformer.errors import UserError, require
 
 Labels = int | str | Sequence[int | str] | np.ndarray
 ANY = "any"
+MOST_IMAGES = 10**7  # in one call
+
+
+def require_count(count: int) -> None:
+    require(0 <= count <= MOST_IMAGES, f"One call draws from 0 to {MOST_IMAGES:,} images, not {count:,}.")
 
 
 def checked_images(images: np.ndarray, shape: ImageShape, noun: str = "images") -> np.ndarray:
@@ -24,7 +29,7 @@ def checked_images(images: np.ndarray, shape: ImageShape, noun: str = "images") 
 
 def label_numbers(labels: Labels, names: Sequence[str], count: int) -> np.ndarray:
     """[count] places among the names, from one label for all or one each. Text is a name before it is a number."""
-    given = np.array(labels, object)
+    given = labels if isinstance(labels, np.ndarray) else np.array(labels, object)
     require(given.shape in ((), (1,), (count,)), f"Give one label or {count:,}, not an array of {list(given.shape)}.")
     places = {name: number for number, name in reversed(list(enumerate(names)))}
 
@@ -38,4 +43,6 @@ def label_numbers(labels: Labels, names: Sequence[str], count: int) -> np.ndarra
             f"or a name such as {nearest(label, names)!r}."
         )
 
-    return np.broadcast_to(np.array([number(label) for label in given.ravel()], np.int32), count)
+    if given.dtype.kind in "iu" and ((given >= 0) & (given < len(names))).all():  # there may be millions
+        return np.broadcast_to(given.astype(np.int32), count)
+    return np.broadcast_to(np.array([number(label) for label in given.ravel().tolist()], np.int32), count)

@@ -12,15 +12,14 @@ from flax import nnx
 from image_transformer import devices
 from image_transformer.batching import Arrays, in_batches, joined, picker
 from image_transformer.config import UPSCALING_TEMPERATURE, Config, ImageShape
-from image_transformer.config_file import read_config
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 from image_transformer.model.drawing import draw_images
 from image_transformer.model.image_model import ImageModel
 from image_transformer.model.inspection import attention_weights, mean_states
 from image_transformer.trained import batch_sizes
-from image_transformer.trained.inputs import ANY, Labels, checked_images, label_numbers
+from image_transformer.trained.inputs import ANY, Labels, checked_images, label_numbers, require_count
 from image_transformer.trained.summary import summary_html
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.metrics import Row, read_metrics
@@ -44,7 +43,7 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
         f"{path} was trained with the model {record['model_class']}, not {model.__name__}. "
         "In Python, pass that class as `model`.",
     )
-    config, data = read_config(folder.config_file), record["data"]
+    config, data = folder.read_config(Config()), record["data"]
     graph, shapes = outline_for(config, tuple(data["image_shape"]), data["classes"], model)
     weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
     run = Run(nnx.merge(graph, weights), config, folder, step, data["classes"], title)
@@ -177,7 +176,6 @@ class Run:
         guidance: float = 1.0,
     ) -> np.ndarray:
         """uint8 [count, H, W, C]. Temperature 1 draws from the model's own distribution, and 0 is greedy."""
-        require(count >= 0, f"The number of samples cannot be {count}.")
         return self.complete(self.blank(count), 0, temperature, top_k, top_p, seed, labels, sources, guidance)
 
     def upscale(
@@ -223,6 +221,7 @@ class Run:
 
     def blank(self, count: int) -> np.ndarray:
         """Images to draw over, which take no memory."""
+        require_count(count)
         return np.broadcast_to(np.uint8(0), (count, *self.image_shape))
 
     def bits_in_batches(
@@ -250,11 +249,15 @@ class Run:
             keep_rows or sources is not None or self.config.model.conditioning != "small_image",
             "This run draws only from a small image. Use upscale.",
         )
-        if labels is None and self.classes and not self.config.model.label_dropout:
-            labels = np.arange(count) % len(self.classes)
-        arrays = self.inputs(images, labels, sources) | {"numbers": np.arange(count)}
+        arrays = self.inputs(images, self.drawing_labels(labels, count), sources) | {"numbers": np.arange(count)}
         settings = (keep_rows, checked_seed(seed), sampling, None if guidance == 1 else float(guidance))
         return self._map(self._draw, picker(arrays), count, self._drawing_batch, *settings)
+
+    def drawing_labels(self, labels: Labels | None, count: int) -> np.ndarray | None:
+        """Each image's class as a number. Without labels that is "any", or else the classes in turn."""
+        if labels is None and self.classes and not self.config.model.label_dropout:
+            labels = np.arange(count) % len(self.classes)
+        return self.inputs(self.blank(count), labels).get("labels")
 
     @cached_property
     def _drawing_batch(self) -> int:
@@ -283,5 +286,5 @@ class Run:
         if sources is not None:
             require(config.conditioning == "small_image", "This run is not a super-resolution model.")
             arrays["sources"] = checked_images(sources, self.model.source_shape, "small images")
-            require(len(sources) == len(images), f"There are {len(sources):,} small images for {len(images):,} images.")
+            require(len(sources) == len(images), f"Give {counted(len(images), 'small image')}, not {len(sources):,}.")
         return arrays

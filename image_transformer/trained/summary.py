@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from image_transformer.messages import counted
 from image_transformer.model.image_model import ImageModel
 from image_transformer.training.weights import count_parameters
 
@@ -15,9 +16,9 @@ def summary_html(
     rows = {
         "Run": name,
         "Data": f"{source}, {width} x {height}, {'RGB' if channels == 3 else 'grey'}",
-        "Model": f"{count_parameters(model):,} parameters in {config.layers} layers of width {config.width}",
+        "Model": f"{count_parameters(model):,} parameters in {counted(config.layers, 'layer')} of width {config.width}",
         "Parts": ", ".join((config.order, config.embedding, config.attention, config.distribution)),
-        "Drawing": f"{len(model.order.passes):,} passes",
+        "Drawing": counted(len(model.order.passes), "pass", "passes"),
         "Checkpoint": checkpoint,
     }
     if score:

@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -13,7 +16,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from jax import Array
 
-from image_transformer import devices
+from image_transformer import devices, hosts
 from image_transformer.errors import UserError
 from image_transformer.files import in_a_bucket
 
@@ -32,6 +35,29 @@ def cause_of(error: BaseException) -> str:
     return os.strerror(int(code[1])) if code else (str(error) or repr(error)).splitlines()[0][:200]
 
 
+@contextmanager
+def for_orbax(directory: Path) -> Iterator[Path]:
+    """The folder under a plain name. Orbax reads its paths as glob patterns, and TensorStore refuses yet others."""
+    if in_a_bucket(directory) or all(re.fullmatch(r"[\w .,=+%@-]+", name) for name in directory.parts[1:]):
+        yield directory
+        return
+    with TemporaryDirectory() as links:
+        (link := Path(links, directory.name)).symlink_to(directory, target_is_directory=True)
+        yield link
+
+
+@contextmanager
+def merged(item: Path) -> Iterator[Path]:
+    """In a folder with brackets in its path, release 0.1.0 left each item's arrays unmerged, one level down."""
+    if (item / "manifest.ocdbt").exists() or not (arrays := item / "ocdbt.process_0").exists() or in_a_bucket(item):
+        yield item
+        return
+    with TemporaryDirectory() as links:
+        for path in (*item.iterdir(), *arrays.iterdir()):
+            Path(links, path.name).symlink_to(path)
+        yield Path(links)
+
+
 class Checkpoints:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -40,12 +66,12 @@ class Checkpoints:
         """Of the checkpoints that are whole, in order."""
         paths = self.directory.iterdir() if self.directory.exists() else ()
         # Orbax names a local checkpoint by its number only once it is whole. In a bucket it leaves a mark.
-        numbered = (path for path in paths if path.name.isdigit())
+        numbered = (path for path in paths if path.name.isdecimal())
         return sorted(int(p.name) for p in numbered if not in_a_bucket(p) or (p / "commit_success.txt").exists())
 
     def notes(self, step: int) -> Notes:
         with self.reading(step) as path:
-            return json.loads((path / "notes" / "metadata").read_bytes())
+            return dict(json.loads((path / "notes" / "metadata").read_bytes()))
 
     def scores(self) -> dict[int, float]:
         """On validation, of the checkpoints that have one."""
@@ -58,8 +84,13 @@ class Checkpoints:
     def restore(self, step: int, name: str, like: Any) -> Any:
         """One item, with the structure, shapes and shardings of `like`, whatever devices wrote it."""
         notes = self.notes(step)
-        with self.reading(step) as path, ocp.StandardCheckpointer() as checkpointer:
-            item = checkpointer.restore(path / name, like)
+        with (
+            self.reading(step) as path,
+            for_orbax(path) as plain,
+            merged(plain / name) as place,
+            ocp.StandardCheckpointer() as checkpointer,
+        ):
+            item = checkpointer.restore(place, like)
             if int(checksum(item)) != notes["checksums"][name]:
                 raise ValueError(f"the checksum of its {name} is wrong")
         return item
@@ -94,10 +125,11 @@ class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
         handlers = {name: ocp.PyTreeCheckpointHandler(type_handler_registry=types) for name in items}
+        handlers["notes"], self.links = ocp.JsonCheckpointHandler(), ExitStack()
         with self.writing():
-            self.manager = ocp.CheckpointManager(
-                directory, options=options, item_handlers=handlers | {"notes": ocp.JsonCheckpointHandler()}
-            )
+            directory.mkdir(parents=True, exist_ok=True)
+            plain = self.links.enter_context(for_orbax(directory))
+            self.manager = ocp.CheckpointManager(plain, options=options, item_handlers=handlers)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
@@ -117,7 +149,7 @@ class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
             self.manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
 
     def close(self) -> None:
-        with self.writing():
+        with self.writing(), self.links:
             self.manager.close()
 
     @contextmanager
@@ -129,6 +161,30 @@ class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
                 f"A checkpoint could not be written to {self.directory}: {cause_of(error)}\n"
                 "Earlier ones are untouched, and the same command resumes from the last."
             ) from error
+
+
+def prove_storage(directory: Path, state: dict[str, Any]) -> None:
+    """Write a checkpoint of the state into a folder of its own, read it back, and remove it."""
+
+    def remove() -> None:
+        if hosts.is_first() and directory.exists():
+            getattr(directory, "rmtree", partial(shutil.rmtree, directory))()  # a bucket's paths have their own
+
+    with hosts.together():
+        remove()  # what a kill left
+    try:
+        with closing(CheckpointWriter(directory, state)) as writer:
+            writer.save(0, state, {}, None)
+        with hosts.together():
+            for name, item in state.items():
+                Checkpoints(directory).restore(0, name, jax.tree.map(ocp.utils.to_shape_dtype_struct, item))
+    except UserError as error:
+        raise UserError(
+            f"A trial checkpoint could not be written and read back in {directory.parent}: "
+            f"{cause_of(error.__cause__ or error)}\nNo step was taken. Mend that, or use another --out."
+        ) from error
+    finally:
+        remove()
 
 
 def best_step(steps: Sequence[int], scores: dict[int, float]) -> int | None:

@@ -6,16 +6,19 @@ import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from image_transformer import devices, hosts
-from image_transformer.config_file import flatten, layered, settings_of, tables_of
+from image_transformer.config_file import AnyConfig, flatten, layered, read_toml, settings_of, tables_of
 from image_transformer.errors import UserError, require
 from image_transformer.files import in_a_bucket, location, write_whole
+from image_transformer.messages import counted
 from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.locks import lock
 from image_transformer.training.metrics import read_metrics
@@ -23,7 +26,10 @@ from image_transformer.version import VERSION
 
 FORMAT_VERSION = 1
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-TRAINED_ON = "training_hashes.npy"
+TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
+STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
+# A stored config holds every setting that has a value. It may lack these: two that exclude each other, and newer ones.
+MAY_BE_ABSENT = {"train.steps", "train.minutes", "train.cpu_round_values"}
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
 PLACES = {"data.source", "data.data_dir"}
 MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
@@ -45,11 +51,19 @@ class RunFolder:
 
     @property
     def record(self) -> dict[str, Any]:
+        damaged = f"{self.record_file} is damaged, or is not a run's record"
+
+        class Record(dict):
+            def __missing__(self, key: str) -> NoReturn:
+                raise UserError(f"{damaged}: it has no {key!r}.")
+
         try:
-            record = json.loads(self.record_file.read_bytes())
+            record = json.loads(self.record_file.read_bytes(), object_hook=Record)
             stored = int(record["format_version"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self.record_file} is damaged, or is not a run's record: {error}.") from error
+        except UserError:
+            raise
+        except (ValueError, TypeError, OverflowError) as error:
+            raise UserError(f"{damaged}: {error}.") from error
         require(
             stored <= FORMAT_VERSION,
             f"{self.path} has format version {stored}, and this release reads up to {FORMAT_VERSION}. Upgrade it.",
@@ -61,18 +75,40 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return bool(steps := self.checkpoints.steps()) and steps[-1] == self.record["steps"]
+        """Whether it has reached its last step, or has stopped early."""
+        steps = self.checkpoints.steps()
+        return bool(steps) and (steps[-1] == self.record["steps"] or "stopped" in self.checkpoints.notes(steps[-1]))
+
+    def read_config(self, defaults: AnyConfig) -> AnyConfig:
+        """The run's own. A default must not stand in for a setting that the file has lost."""
+        expected = {key for key, value in settings_of(defaults).items() if value is not None} - MAY_BE_ABSENT
+        lost = sorted(expected - read_toml(self.config_file).keys())
+        require(
+            not lost,
+            f"{self.config_file} is damaged: it lacks {counted(len(lost), 'setting')}, such as {''.join(lost[:1])}. "
+            "Restore it from a copy.",
+        )
+        return layered(defaults, self.config_file)
 
     def training_hashes(self) -> np.ndarray:
         """Of every example that the weights have been trained on, by which scoring leaves those out."""
-        return np.load(io.BytesIO((self.path / TRAINED_ON).read_bytes()))
+        try:
+            hashes = np.lib.format.read_array(io.BytesIO((self.path / TRAINED_ON).read_bytes()))
+            require(hashes.dtype == np.uint64 and hashes.ndim == 1, f"it holds {hashes.dtype} {list(hashes.shape)}")
+        except (FileNotFoundError, ValueError, MemoryError, TokenError) as error:
+            raise UserError(
+                f"{self.path / TRAINED_ON} is damaged or missing: {error}.\n"
+                "It keeps training examples out of held-out scores. Restore it from a copy."
+            ) from error
+        return hashes
 
     def choose_checkpoint(self, choice: str | int = "best") -> tuple[int, str]:
         """The step of "best", "latest" or a number, and what to call it. Before any validation, the latest is best."""
         steps = self.checkpoints.steps()
         require(steps, f"{self.path} has no checkpoint yet. Let it train for longer.")
         best = best_step(steps, self.checkpoints.scores())
-        choices = {"best": best or steps[-1], "latest": steps[-1]} | {str(step): step for step in steps}
+        choices = {"best": steps[-1] if best is None else best, "latest": steps[-1]}
+        choices |= {str(step): step for step in steps}
         require(str(choice) in choices, f"The checkpoint is one of {', '.join(choices)}, not {choice!r}.")
         step = hosts.from_first(choices[str(choice)])  # hosts may look at different moments
         return step, " and ".join(["best"] * (step == best) + ["latest"] * (step == steps[-1])) or "earlier"
@@ -102,24 +138,33 @@ class RunFolder:
         with ExitStack() as held:
             with hosts.together():
                 if hosts.is_first():
-                    self.require_no_other_files()
+                    self.require_safe_to_write()
                     self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
                     self.require_usable(config, facts)
                     self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
             yield
 
-    def require_no_other_files(self) -> None:
+    def require_safe_to_write(self) -> None:
+        """The folder is empty or a run, and no link in it would lead a write astray."""
         require(not self.path.is_file(), f"{self.path} is a file. Name a folder with --out.")
         empty = not self.path.exists() or all(path.name.startswith(".") for path in self.path.iterdir())
         require(
             empty or (self.record_file.exists() and "versions" in self.record),
             f"{self.path} holds files but no run. Name a new or empty folder with --out.",
         )
+        # Other files are replaced whole, which does not follow a link.
+        for name in () if in_a_bucket(self.path) else (".lock", TRIAL, "checkpoints", "tensorboard"):
+            for path in chain([self.path / name], (self.path / name).rglob("*")):
+                require(
+                    not path.is_symlink(),
+                    f"{path} is a symbolic link, through which training would write outside the run. "
+                    "Put what it points to in its place, or link the whole run's folder.",
+                )
 
     def require_usable(self, config: Any, facts: dict[str, Any]) -> None:
         """The folder is new, or holds a run that this one can go on with. Nothing is written."""
-        self.require_no_other_files()
+        self.require_safe_to_write()
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
             self.require_same(config, facts)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
@@ -142,7 +187,7 @@ class RunFolder:
     def require_same(self, config: Any, facts: dict[str, Any]) -> None:
         record = self.record
         # Read as `load` reads it, so that a setting which is newer than the run does not count as a change.
-        stored = tables_of(layered(type(config)(), self.config_file))
+        stored = tables_of(self.read_config(type(config)()))
         before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in facts}))
         now = dict(flatten(tables_of(config))) | dict(flatten(facts))
         changed = [

@@ -1,5 +1,6 @@
 """The right to write to a run's folder, which ends with its holder however that dies."""
 
+import errno
 import threading
 import time
 import uuid
@@ -23,6 +24,13 @@ def lock(folder: Path) -> AbstractContextManager[object]:
         return filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout as error:
         raise UserError(TAKEN.format(folder)) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise UserError(
+            f"The file system of {folder} has no file locks, which keep two runs out of one folder. "
+            "Use an --out on another one, or mount it with locks."
+        ) from error
 
 
 @contextmanager

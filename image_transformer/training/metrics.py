@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from image_transformer import hosts
-from image_transformer.errors import UserError
+from image_transformer.errors import UserError, require
 from image_transformer.files import naming, write_whole
 
 Row = dict[str, float]
@@ -16,9 +16,11 @@ Row = dict[str, float]
 def read_metrics(folder: Path) -> list[Row]:
     path = folder / "metrics.jsonl"
     try:
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
+        require(all(isinstance(row, dict) and "step" in row for row in rows), "a row has no step")
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}. Mend the line, or move the file away.") from error
+    return rows
 
 
 def has_tensorboard() -> bool:

@@ -18,7 +18,7 @@ from image_transformer.training.optimizer import make_optimizer
 from image_transformer.training.state import State, outline_state, placement, spec, split_axis
 from image_transformer.training.weights import Weights, precision_of
 
-Step = Wrapped  # (state, batch, the step's number, the total) -> (state, loss)
+Step = Wrapped  # (state, batch, the step's number, the total) -> (state, [loss, metric])
 MEMORY_SHARE = 2 / 3  # of the device's, for a step. The data may take a quarter, and validation some of the rest.
 
 
@@ -38,12 +38,22 @@ def in_microbatches(batch: Batch, places: Array, train: TrainConfig) -> tuple[Ba
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (batch, places))
 
 
-def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
-    """The model's `loss(batch, key)` takes a key for each example, and gives a number for each."""
+def loss_and_metric(model: Any, batch: Batch, key: Array | None = None) -> tuple[Array, Array]:
+    """What is minimised and what is reported, for each example. `key` holds one for each, or is None in validation.
 
-    def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> Array:
-        losses = nnx.merge(graph, weights).loss(batch, jax.vmap(jax.random.fold_in, (None, 0))(key, places))
-        return losses.sum(where=places < train.batch_size) / train.batch_size  # the rest is padding
+    A model has a method of this name, or a `loss(batch, key)` that is both.
+    """
+    if hasattr(model, "loss_and_metric"):
+        return model.loss_and_metric(batch, key)
+    return (loss := model.loss(batch, key)), loss
+
+
+def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
+    def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Array]:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+        each = jnp.asarray(loss_and_metric(nnx.merge(graph, weights), batch, keys))
+        shares = each.sum(1, where=places < train.batch_size) / train.batch_size  # the rest is padding
+        return shares[0], shares
 
     def sum_over_devices(x: Array) -> Array:
         if (axis := split_axis(x, train)) is None:
@@ -59,24 +69,25 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
     )
     def loss_and_gradients(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Weights]:
         def add(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
-            return jax.tree.map(jnp.add, sums, jax.value_and_grad(share_of_loss)(weights, *part, key)), None
+            gradients, shares = jax.grad(share_of_loss, has_aux=True)(weights, *part, key)
+            return jax.tree.map(jnp.add, sums, (shares, gradients)), None
 
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
-        sums, _ = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
-        return jax.tree.map(sum_over_devices, sums)
+        zeros = jnp.zeros(2), jax.tree.map(jnp.zeros_like, weights)
+        (shares, gradients), _ = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
+        return jax.lax.psum(shares, devices.AXIS), jax.tree.map(sum_over_devices, gradients)
 
     @devices.matmul_precision(precision_of(nnx.merge(graph, weights)))
     def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:
         key = jax.random.fold_in(jax.random.key(train.seed, impl="threefry2x32"), number)
         places = jnp.arange(devices.divisible(train.batch_size))
-        loss, gradients = loss_and_gradients(state["weights"], batch, places, key)
+        means, gradients = loss_and_gradients(state["weights"], batch, places, key)
         updates, optimizer = make_optimizer(config, total_steps).update(gradients, state["optimizer"], state["weights"])
         updated = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": optimizer}
         if config.average_decay:
             # A shorter memory early on lets the average forget the random start.
             decay = jnp.minimum(config.average_decay, number / (number + 9))
             updated["average"] = optax.incremental_update(updated["weights"], state["average"], 1 - decay)
-        return updated, loss
+        return updated, means
 
     return jax.jit(step, donate_argnums=0, out_shardings=(placement(weights, train, config), devices.sharding()))
 

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,11 +19,12 @@ from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.errors import require_library
 from image_transformer.messages import counted, progress, say
 from image_transformer.training.batches import Batch, Batches, Examples
-from image_transformer.training.checkpoints import CheckpointWriter, checksum
-from image_transformer.training.folder import RunFolder
+from image_transformer.training.checkpoints import CheckpointWriter, Notes, checksum, prove_storage
+from image_transformer.training.folder import TRIAL, RunFolder
 from image_transformer.training.metrics import MetricsWriter, has_tensorboard
 from image_transformer.training.state import State, initial_state, outline_state, scored_item
-from image_transformer.training.step import Step, step_that_fits
+from image_transformer.training.step import Step, loss_and_metric, step_that_fits
+from image_transformer.training.validating import EarlyStop, by_epochs, evenly_spaced
 from image_transformer.training.watching import Tally, require_finite, stop_requests
 from image_transformer.training.weights import Weights, describe, on_devices, split
 
@@ -47,7 +49,10 @@ def check_libraries() -> None:
 
 
 class Trainer:
-    """Trains any model whose `loss(batch, key)` gives each example's `metric`."""
+    """Trains any model with a `loss(batch, key)`, and reports its `metric`: see `step.loss_and_metric`.
+
+    With `check_epochs`, a run of many epochs is validated at their ends too, so that its best point is not missed.
+    """
 
     def __init__(
         self,
@@ -57,14 +62,16 @@ class Trainer:
         config: TrainConfig,
         optimizer: OptimizerConfig,
         metric: str,
+        check_epochs: bool = False,
     ) -> None:
         self.validation, self.config, self.optimizer, self.metric = validation, config, optimizer, metric
+        self.epoch, self.check_epochs = len(training) / config.batch_size, check_epochs or config.stop_early
         graph, weights = split(model)
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
         self.outline = outline_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
         self.graph, self.description = graph, describe(model)
-        self.losses = on_devices(graph, lambda model, batch: model.loss(batch))
+        self.scores = on_devices(graph, lambda model, batch: loss_and_metric(model, batch)[1])
 
     @cached_property
     def fitted(self) -> tuple[Step, int]:
@@ -82,70 +89,114 @@ class Trainer:
 
     @devices.if_memory_runs_out(LESS_MEMORY)
     def fit(self, folder: RunFolder) -> None:
-        """Train to the end of the schedule, from the folder's last checkpoint if it has one."""
-        done = hosts.from_first(max(folder.checkpoints.steps(), default=0))
+        """Train to the end of the schedule or an early stop, from the folder's last checkpoint if it has one."""
+        done = hosts.from_first(max(folder.checkpoints.steps(), default=-1) + 1) - 1
         if hosts.from_first(folder.finished):
-            say(f"{folder.path} has finished its {done:,} steps.")
+            notes = folder.checkpoints.notes(done)
+            say(notes.get("stopped", f"{folder.path} has finished its {counted(done, 'step')}."))
             return
+        prove_storage(folder.absolute_path / TRIAL, self.initial_state())
         compile_seconds = self.compile()
-        if done:
+        if done >= 0:
             say(f"Resuming from step {done:,}.")
             state = {name: folder.checkpoints.restore(done, name, like) for name, like in self.outline.items()}
-            self.loop(folder, state, Tally(**folder.checkpoints.notes(done)["tally"]), folder.record["steps"])
+            self.loop(folder, state, folder.checkpoints.notes(done), folder.record["steps"])
             return
         total = self.config.steps or self.plan().steps
         with hosts.together():
             if hosts.is_first():
                 planned = {"steps": total, "devices": devices.describe(), "compile_seconds": round(compile_seconds, 1)}
                 folder.write_record(folder.record | planned)
-        self.loop(folder, self.initial_state(), Tally(), total)
+        self.loop(folder, self.initial_state(), {}, total)
 
-    def loop(self, folder: RunFolder, state: State, tally: Tally, total: int) -> None:
-        config = self.config
-        validated = evenly_spaced(config.validations, total)
-        logged = evenly_spaced(config.validations * math.ceil(LOGGED_STEPS / config.validations), total)
+    def validation_steps(self, total: int) -> set[int]:
+        even = evenly_spaced(count := self.config.validations, total)
+        return even | by_epochs(self.epoch, total / count, total) if self.check_epochs else even
+
+    def loop(self, folder: RunFolder, state: State, notes: Notes, total: int) -> None:
+        """`notes` are those of the checkpoint that it resumes from, if any."""
+        config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
+        logged = validated | evenly_spaced(config.validations * math.ceil(LOGGED_STEPS / config.validations), total)
+        tally, early = Tally(**notes.get("tally", {})), EarlyStop(**notes.get("early_stop", {}))
+        # Steps that were asked for by number are all taken, unless they would undo a parent's learning.
+        usual = self.check_epochs and (fine_tuning or not config.steps)
+        may_stop = usual if config.stop_early is None else config.stop_early
         with (
             stop_requests() as stop,
             closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
-            closing(MetricsWriter(folder.path, tally.step)) as metrics,
+            closing(MetricsWriter(folder.path, tally.step if notes else -1)) as metrics,
             progress("Training", total, "step", initial=tally.step) as bar,
         ):
-            last_save = time.perf_counter()
+
+            def save(score: float | None, **more: str) -> None:
+                notes = {"tally": tally.stored(), "early_stop": asdict(early), **more}
+                require_finite(all_finite(state), "A weight or its optimiser's state", tally.step)
+                checkpoints.save(tally.step, state, notes, score)
+
             tally.start_clock()
+            if fine_tuning and not notes:  # the starting weights are a candidate for the best
+                early.add(0, first := self.checked_score(state, 0))
+                with hosts.together():
+                    metrics.add(0, {f"validation_{self.metric}": first, "seconds": 0})
+                save(first)
+                tally.restart_rate()
+            last_save, reason = time.perf_counter(), ""
             for step in range(tally.step + 1, total + 1):
                 # Hosts differ in their signals and clocks, but must stop and save at the same step.
                 asked = hosts.largest([stop.is_set(), time.perf_counter() - last_save > 60 * config.checkpoint_minutes])
-                state, loss = self.step(state, self.batches(step - 1), step - 1, total)
-                tally.add(loss)
+                state, means = self.step(state, self.batches(step - 1), step - 1, total)
+                tally.add(means)
                 (stopping, saving), score = np.asarray(asked), None
                 bar.update()
 
                 if step in logged:
-                    mean, steps_per_second = tally.take_mean()
-                    rate = steps_per_second * config.batch_size
-                    row = {f"train_{self.metric}": mean, "examples_per_s": rate, "seconds": tally.seconds}
+                    row = tally.take_row(self.metric, config.batch_size)
+                    mean, rate = row[f"train_{self.metric}"], row["examples_per_s"]
                     if step in validated:
-                        row[f"validation_{self.metric}"] = score = self.validate(state)
-                        require_finite(math.isfinite(score), "The validation loss", step)
+                        row[f"validation_{self.metric}"] = score = self.checked_score(state, step)
+                        early.add(step, score, mean)
+                        saving |= checkpoints.is_best(score)
+                        if may_stop and step < total and early.is_due(step):
+                            reason = self.reason_to_stop(early, step, mean, score)
                         tally.restart_rate()
                     with hosts.together():
                         metrics.add(step, row)
-                    bar.set_postfix_str(f"{rate:,.1f}/s, {mean:.3f} {self.metric.replace('_per_', '/')}", refresh=False)
-                    saving |= score is not None and checkpoints.is_best(score)
-                if saving or stopping or step == total:
-                    notes = {"tally": tally.stored()}
-                    require_finite(all_finite(state), "A weight or its optimiser's state", step)
-                    checkpoints.save(step, state, notes, score)
+                    bar.set_postfix_str(f"{rate:,.1f}/s, {mean:.3f} {self.unit}", refresh=False)
+                if reason:
+                    save(score, stopped=reason)
+                elif saving or stopping or step == total:
+                    save(score)
                     last_save = time.perf_counter()
-                if stopping:
+                if stopping or reason:
                     break
+        if reason:
+            say(reason)
         if hosts.largest(stop.is_set()):  # also a signal that came during the last step
             raise KeyboardInterrupt(f"Stopped and saved at step {tally.step:,}. The same command resumes.")
+        if fine_tuning and early.best_step == 0:
+            say("No step improved on the starting weights, so those are the run's best checkpoint.")
+
+    @property
+    def unit(self) -> str:
+        return self.metric.replace("_per_", "/")
+
+    def reason_to_stop(self, early: EarlyStop, step: int, training: float, validation: float) -> str:
+        return (
+            f"Stopped early at step {step:,}, after {step / self.epoch:,.0f} epochs, since the model is overfitting: "
+            f"training is at {training:.3f} {self.unit}, but validation has risen from {early.best:.3f} at step "
+            f"{early.best_step:,}, whose checkpoint is the best, to {validation:.3f}.\n"
+            "More data helps most. A run with train.stop_early = false goes on regardless."
+        )
+
+    def checked_score(self, state: State, step: int) -> float:
+        score = self.validate(state)
+        require_finite(math.isfinite(score), "The validation loss", step)
+        return score
 
     def validate(self, state: State, limit: float = math.inf) -> float:
-        losses = partial(self.losses, state[scored_item(self.optimizer)])
+        scores = partial(self.scores, state[scored_item(self.optimizer)])
         count = int(min(len(self.validation), limit))
-        each = joined(in_batches(losses, self.validation.__getitem__, count, self.microbatch_size), count)
+        each = joined(in_batches(scores, self.validation.__getitem__, count, self.microbatch_size), count)
         return float(each.mean(dtype=np.float64))
 
     # What follows works on states that are thrown away.
@@ -195,9 +246,10 @@ class Trainer:
         budget = 60 * self.config.minutes
         each, validation = self.seconds_per_step(min(budget / 30, 10)), self.seconds_per_validation()
         if not steps:
-            steps = max(1, int(max(budget - self.config.validations * validation, budget / 2) / each))
+            validating = len(self.validation_steps(math.ceil(budget / each))) * validation
+            steps = max(1, int(max(budget - validating, budget / 2) / each))
             say(f"{self.config.minutes:g} minutes hold {counted(steps, 'step')}.")
-        return Plan(steps, each, steps * each + min(self.config.validations, steps) * validation)
+        return Plan(steps, each, steps * each + len(self.validation_steps(steps)) * validation)
 
     def trace(self, directory: Path) -> None:
         self.time_steps(1)
@@ -209,7 +261,3 @@ class Trainer:
 @jax.jit
 def all_finite(tree: Weights) -> jax.Array:
     return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
-
-
-def evenly_spaced(count: int, last: int) -> set[int]:
-    return {-(-last * n // count) for n in range(1, count + 1)}

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from jax import Array
 
 from image_transformer.errors import Diverged
+from image_transformer.training.metrics import Row
 
 
 def require_finite(finite: object, what: str, step: int) -> None:
@@ -20,10 +21,14 @@ def require_finite(finite: object, what: str, step: int) -> None:
 
 
 class Tally:
-    """The losses since the last row of metrics. Checkpoints hold it, so a resumed run writes the same rows."""
+    """The running means since the last row of metrics. Checkpoints hold it, so a resumed run writes the same rows."""
 
-    def __init__(self, step: int = 0, total: float = 0.0, count: int = 0, seconds: float = 0.0) -> None:
-        self.step, self.total, self.count, self.earlier_seconds = step, total, count, seconds
+    def __init__(
+        self, step: int = 0, total: float = 0.0, count: int = 0, seconds: float = 0.0, extra_loss: float = 0.0
+    ) -> None:
+        """`total` sums the metric, and `extra_loss` what the loss has beyond it."""
+        self.step, self.total, self.extra_loss, self.count = step, total, extra_loss, count
+        self.earlier_seconds = seconds
         self.unread: Array | None = None
 
     def start_clock(self) -> None:
@@ -37,28 +42,33 @@ class Tally:
     def restart_rate(self) -> None:
         self.since = self.step, self.seconds
 
-    def add(self, loss: Array) -> None:
-        """Reading a loss one step late keeps the devices busy. Never reading deadlocks XLA's CPU devices."""
+    def add(self, loss_and_metric: Array) -> None:
+        """Reading them one step late keeps the devices busy. Never reading deadlocks XLA's CPU devices."""
         self.read()
-        self.step, self.unread = self.step + 1, loss
+        self.step, self.unread = self.step + 1, loss_and_metric
 
     def read(self) -> None:
         if self.unread is not None:
-            loss, self.unread = float(self.unread), None
-            require_finite(math.isfinite(loss), "The loss", self.step)
-            self.total, self.count = self.total + loss, self.count + 1
+            (loss, metric), self.unread = self.unread.tolist(), None
+            require_finite(math.isfinite(loss + metric), "The loss", self.step)
+            self.total, self.count = self.total + metric, self.count + 1
+            self.extra_loss += loss - metric
 
-    def take_mean(self) -> tuple[float, float]:
-        """The mean loss and the steps per second, after which both start afresh."""
+    def take_row(self, metric: str, batch_size: int) -> Row:
+        """The means and the rate, after which they start afresh."""
         self.read()
-        result = self.total / self.count, (self.step - self.since[0]) / (self.seconds - self.since[1])
-        self.total, self.count = 0.0, 0
+        rate = (self.step - self.since[0]) * batch_size / (self.seconds - self.since[1])
+        row = {f"train_{metric}": self.total / self.count, "examples_per_s": rate, "seconds": self.seconds}
+        if self.extra_loss:
+            row["train_loss"] = (self.total + self.extra_loss) / self.count
+        self.total, self.extra_loss, self.count = 0.0, 0.0, 0
         self.restart_rate()
-        return result
+        return row
 
     def stored(self) -> dict[str, float]:
         self.read()
-        return {"step": self.step, "total": self.total, "count": self.count, "seconds": self.seconds}
+        sums = {"total": self.total, "extra_loss": self.extra_loss, "count": self.count}
+        return {"step": self.step, **sums, "seconds": self.seconds}
 
 
 @contextmanager

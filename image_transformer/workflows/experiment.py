@@ -53,8 +53,8 @@ class Setup(NamedTuple):
     hashes: np.ndarray  # of every image that the weights will have been trained on
 
     def trainer(self) -> Trainer:
-        train, optimizer = self.config.train, self.config.optimizer
-        return Trainer(self.model, self.training, self.validation.images, train, optimizer, "bits_per_dim")
+        examples, config = (self.training, self.validation.images), self.config
+        return Trainer(self.model, *examples, config.train, config.optimizer, "bits_per_dim", check_epochs=True)
 
 
 def fit(
