@@ -104,6 +104,26 @@ def test_a_bad_row_is_named_by_its_line(row, cause, tmp_path):
         read_table(tmp_path / "a.csv", "smiles", "value")
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "values"),
+    [
+        (";", ["-0,77", "1,234", "2"], [-0.77, 1.234, 2]),
+        (",", ['"1,5"', '"1,5E-03"'], [1.5, 0.0015]),
+        ("\t", ["0,125", "1,234"], [0.125, 1.234]),
+        (";", ["1,234", "56"], None),
+        (";", ["1,5", "1.234"], None),
+        (";", ["1.234,5"], None),
+    ],
+)
+def test_decimal_commas_are_read_where_they_are_plain(delimiter, cells, values, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"smiles{delimiter}y\n" + "".join(f"C{delimiter}{y}\n" for y in cells))
+    if values:
+        assert read_table(path, "smiles", "y").values.tolist() == values
+    else:
+        with pytest.raises(UserError, match=r"Line 2 .* is unclear"):
+            read_table(path, "smiles", "y")
+
+
 def test_the_target_is_guessed_only_where_it_is_plain(tmp_path):
     (tmp_path / "a.csv").write_text("predicted,Measured mass,smiles\n1,2,C\n")
     assert read_table(tmp_path, "smiles", "").values.tolist() == [2]

@@ -121,6 +121,19 @@ def test_a_chorale_survives_a_midi_file(tmp_path):
     np.testing.assert_array_equal(chorales.opening(tmp_path / "a.mid"), tokens)
 
 
+@pytest.mark.parametrize("pitch", ["Infinity", "NaN", "60.5", '"60"', "null", "1" + "0" * 30])
+def test_a_chorale_holds_only_pitches(tmp_path, pitch):
+    (tmp_path / "a.json").write_text(f'{{"train": [[[60, 60, 60, {pitch}]]], "valid": [[[1, 2, 3, 4.0]]]}}')
+    with pytest.raises(UserError, match="four MIDI pitches"):
+        read_corpus(str(tmp_path))
+
+
+def test_folders_that_mean_splits_are_splits(tmp_path):
+    for pitch, name in enumerate(["training_set/a", "training_set/b", "test_set/a"], 60):
+        save(tmp_path / f"{name}.mid", note(0, 9, pitch))
+    assert [piece[1] for piece in read_corpus(str(tmp_path)).splits["test"]] == [62]
+
+
 def test_bad_files_are_named_and_copies_of_held_out_pieces_are_not_trained_on(tmp_path):
     for name, pitch in [("train/a", 60), ("train/b", 61), ("train/c", 62), ("valid/a", 60)]:
         save(tmp_path / f"{name}.MID", note(0, 9, pitch))

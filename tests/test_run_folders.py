@@ -51,9 +51,7 @@ def test_storage_that_loses_checkpoints_is_found_before_compiling(config, tmp_pa
         it.train(config, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", [".lock", "checkpoints", "checkpoints/7.orbax-checkpoint-tmp", "tensorboard", ".trial-checkpoint"]
-)
+@pytest.mark.parametrize("name", [".lock", "checkpoints", "checkpoints/7.tmp", "tensorboard", ".trial-checkpoint"])
 def test_training_writes_through_no_link(copy, tmp_path, name):
     (outside := tmp_path / "outside").mkdir()
     (outside / "precious").write_text("kept")

@@ -21,7 +21,7 @@ from experiments.translation.config import Config, DataConfig, ModelConfig, Sear
 from experiments.translation.corpus import Corpus, read_lines
 from experiments.translation.model import Translator
 from experiments.translation.plots import plot_cross_attention
-from experiments.translation.run import TranslationRun, prepared
+from experiments.translation.run import TranslationRun, in_sentences, prepared
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import END, PAD, Subwords, padded
 from image_transformer import UserError, devices
@@ -91,13 +91,13 @@ def test_a_subword_depends_on_the_source_and_on_earlier_ones_but_not_on_padding(
     assert np.abs(other_order[:4] - alone).max() > 1e-3
 
 
-def test_labels_are_smoothed_in_training_only():
+def test_labels_are_smoothed_in_the_loss_and_not_in_the_metric():
     model = random_model("sinusoidal", dropout=0.0, subword_dropout=0.0, label_smoothing=0.25)
     tokens = jnp.array(SOURCES[:1])
     costs = -jax.nn.log_softmax(jax.jit(lambda: model.decode(tokens, model.encode(tokens))[0])())[0]
-    own, nats = costs[np.arange(6), tokens[0]], jax.jit(partial(model.nats, tokens, tokens))
-    np.testing.assert_allclose(nats()[0], own, atol=1e-4)
-    np.testing.assert_allclose(nats(jax.random.key(0)[None])[0], 0.75 * own + 0.25 * costs.mean(1), atol=1e-4)
+    own, (loss, nats) = costs[np.arange(6), tokens[0]], jax.jit(partial(model.costs, tokens, tokens))()[:, 0]
+    np.testing.assert_allclose(nats, own, atol=1e-4)
+    np.testing.assert_allclose(loss, 0.75 * own + 0.25 * costs.mean(1), atol=1e-4)
 
 
 def test_whole_subwords_are_hidden_in_training_only():
@@ -261,6 +261,17 @@ def test_every_line_gets_one_line(trained, monkeypatch, capsys):
     stretches = run.subwords.in_stretches(run.subwords.encode(["猫" * 9])[0], 9)
     assert "".join(map(run.subwords.decode, stretches)) == "猫" * 9
     assert run.subwords.decode(run.subwords.encode(lines)[4]) == lines[4]
+
+
+def test_a_line_of_many_sentences_is_translated_a_sentence_at_a_time():
+    assert in_sentences("A dog runs. It barks! Why? No.") == ["A dog runs.", "It barks!", "Why?", "No."]
+    for line in ("A dog runs. It barks.", "Mr. Li met Dr. Roy vs. St. Paul at 5 p.m. Monday.", ""):
+        assert in_sentences(line) == [line]
+
+
+def test_no_translation_overwrites_the_runs_text(trained):
+    with pytest.raises(SystemExit, match="the data at"):
+        translation("translate", trained, "--out", trained.parent / "text/train.de")
 
 
 def test_a_line_is_cut_so_that_its_translation_has_room(trained, tmp_path, monkeypatch):

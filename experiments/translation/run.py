@@ -1,7 +1,9 @@
 """Training a translator, and what can be done with a trained one."""
 
+import re
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from image_transformer.training.trainer import check_libraries
 
 SUBWORDS = "subwords.model"  # in a run folder
 USUAL = Search()
+BETWEEN_SENTENCES = re.compile(r"(?:(?<=[a-z]{3}\.)|(?<=[!?])) (?=[A-Z])")  # not after Mr. or p.m.
 
 
 def train(config: Config, out: str | Path) -> "TranslationRun":
@@ -80,6 +83,12 @@ def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded
     return kept
 
 
+def in_sentences(line: str) -> list[str]:
+    """Training joins sentences mostly in twos, and the model mixes up a line of more."""
+    sentences = BETWEEN_SENTENCES.split(line)
+    return sentences if len(sentences) > 2 else [line]
+
+
 class TranslationRun(StoredRun[Config]):
     def __init__(self, path: str | Path) -> None:
         super().__init__(path, "translation", Config())
@@ -93,9 +102,11 @@ class TranslationRun(StoredRun[Config]):
     def translate(self, lines: list[str], search: Search = USUAL) -> list[str]:
         """One for each line. A line of more subwords than `longest` is translated in stretches."""
         require(not isinstance(lines, str), "translate takes a list of lines.")
-        encoded = self.subwords.encode(list(map(tidy, lines)))
-        stretches = [self.subwords.in_stretches(tokens, self.longest) for tokens in encoded]
-        if long := sum(len(own) > 1 for own in stretches):
+        sentences = [in_sentences(tidy(line)) for line in lines]
+        encoded = iter(self.subwords.encode(list(chain(*sentences))))
+        cut = partial(self.subwords.in_stretches, longest=self.longest)
+        stretches = [[stretch for _ in own for stretch in cut(next(encoded))] for own in sentences]
+        if long := sum(len(own) > len(whole) for own, whole in zip(stretches, sentences, strict=True)):
             say(f"Lines of {self.longest} subwords or more are translated in stretches: {long:,} here.")
         texts = map(self.subwords.decode, self.search([stretch for own in stretches for stretch in own], search))
         return [tidy(" ".join(next(texts) for _ in own)) for own in stretches]
