@@ -49,6 +49,7 @@ def test_grey_arrays_are_mapped_where_they_lie(tmp_path, save):
         ({"label": [1, 0, 1], "label_names": ["ant", "bee"]}, ["bee", "ant", "bee"]),
         ({"labels": ["bee", "ant", "bee"]}, ["bee", "ant", "bee"]),
         ({"labels": ["é".encode(), b"a", b"a"]}, ["é", "a", "a"]),
+        ({"labels": ["é".encode("latin-1"), b"a", b"a"]}, ["é", "a", "a"]),
         ({"y": [[10], [2], [-1]]}, ["10", "2", None]),
         ({"Y": np.eye(3)[[2, 0, 1]]}, ["2", "0", "1"]),
         ({"target": [0.5, 1.2, 3]}, [None] * 3),
@@ -59,11 +60,37 @@ def test_labels_in_their_usual_forms(tmp_path, labels, names):
     assert class_names(opened(tmp_path / "a.npz").given["all"]) == names
 
 
-def test_keys_may_name_splits(tmp_path):
-    np.savez(tmp_path / "a.npz", x_train=IMAGES[:4], y_train=[0, 1, 2, 3], val_images=IMAGES[4:], val_labels=[3, 1])
-    given = opened(tmp_path / "a.npz").given
-    np.testing.assert_array_equal(pixels(given["train"]), IMAGES[:4])
-    assert class_names(given["validation"]) == ["3", "1"]
+@pytest.mark.parametrize("in_one_file", [True, False])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "x_train y_train val_images val_labels",
+        "trainX trainY valX valY",
+        "xtrain ytrain xvalid yvalid",
+        "train_set_x train_set_y dev_set_x dev_set_y",
+        "train2017 train2017_labels val2017 val2017_labels",
+    ],
+)
+def test_keys_and_files_may_name_splits(tmp_path, keys, in_one_file):
+    images = IMAGES[..., :1]  # three grey images of a split are not one picture's channels
+    arrays = dict(zip(keys.split(), [images[:3, ..., 0], [0, 1, 3], images[3:, ..., 0], [3, 1, 0]], strict=True))
+    np.savez(tmp_path / "a.npz", **arrays)
+    (tmp_path / "apart").mkdir()
+    for key, array in arrays.items():
+        np.save(tmp_path / "apart" / key, array)
+    given = opened(tmp_path / ("a.npz" if in_one_file else "apart")).given
+    np.testing.assert_array_equal(pixels(given["train"]), images[:3])
+    assert class_names(given["validation"]) == ["3", "1", "0"]
+
+
+def test_three_planes_are_one_picture_unless_each_has_a_label(tmp_path):
+    planes = IMAGES[0].transpose(2, 0, 1)
+    np.save(tmp_path / "rgb.npy", planes)
+    np.save(tmp_path / "rgba.npy", np.pad(planes, ((0, 1), (0, 0), (0, 0)), constant_values=255))
+    np.savez(tmp_path / "grey.npz", image=planes, label=[0, 1, 2])
+    for name in ("rgb.npy", "rgba.npy"):
+        np.testing.assert_array_equal(pixels(opened(tmp_path / name).given["all"]), IMAGES[:1])
+    np.testing.assert_array_equal(pixels(opened(tmp_path / "grey.npz").given["all"]), planes[..., None])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +100,8 @@ def test_keys_may_name_splits(tmp_path):
         ({"image": IMAGES / 255 - 0.5}, r"from -0\.5 to 0\.5"),
         ({"image": IMAGES.astype(int) // 16}, "from 0 to 15"),
         ({"image": IMAGES * np.nan}, "nan"),
-        ({"image": IMAGES.astype(np.uint16) * 16}, "from 0 to 4080"),
+        ({"image": IMAGES.astype(np.uint16) + 100}, "from 100 to 355"),
+        ({"image": IMAGES, "test_idx": [0, 1]}, "tells its splits apart by 'test_idx'"),
         ({"image": IMAGES.astype(object)}, "never unpickled"),
         ({"image": IMAGES, "label": np.array([None] * 6)}, "not objects"),
         ({"image": IMAGES.reshape(6, -1)}, r"shape \[6, 105\]"),

@@ -113,6 +113,28 @@ def test_fine_tuning_starts_new_classes_as_any(class_run, tmp_path, classes):
         np.testing.assert_allclose(tuned.bits(images, own), class_run.bits(images, parents), rtol=1e-5)
 
 
+def test_fine_tuning_gains_changes_and_loses_classes_and_keeps_the_rest(run, config, tmp_path):
+    images = noise(9)
+
+    def tuned(parent, name, conditioning, classes, **changes):
+        np.savez(tmp_path / f"{name}.npz", image=images, label=np.resize(classes, 9))
+        settings = {"optimizer.learning_rate": 0, "optimizer.muon_learning_rate": 0, "model.conditioning": conditioning}
+        settings |= {"data.source": tmp_path / f"{name}.npz"} | changes
+        return it.train(replace(config, settings), tmp_path / name, parent.folder.path)
+
+    gained = tuned(run, "gained", "class", ["a", "b"])
+    np.testing.assert_allclose(gained.bits(images, "b"), run.bits(images), rtol=1e-5)
+
+    parent = it.train(replace(config, {"model.conditioning": "class"}), tmp_path / "parent")
+    changed, lost = tuned(parent, "changed", "class", ["bee", "wasp"]), tuned(parent, "lost", "none", ["a"])
+    assert changed.classes == ("bee", "wasp")
+    table = np.asarray(parent.model.labels.table[...])
+    np.testing.assert_allclose(changed.model.labels.table[...], [table[1], table.mean(0)], rtol=1e-5)
+    np.testing.assert_allclose(lost.bits(images), changed.bits(images, "wasp"), rtol=1e-4)
+    with pytest.raises(it.UserError, match=r"model\.width was 16, now 24"):
+        tuned(parent, "wider", "class", ["a"], **{"model.width": 24})
+
+
 @pytest.mark.parametrize("family", ["paper_2d", "wavefront"])
 def test_completion_keeps_the_top_and_draws_the_rest_given_it(family):
     run = random_run(family, "none")

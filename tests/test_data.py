@@ -1,9 +1,11 @@
+import errno
 import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from tiny import SHAPE, noise, scores, write_pictures, write_splits
+from PIL import Image
+from tiny import SHAPE, noise, opened, pixels, scores, write_pictures, write_splits
 
 import image_transformer as it
 from image_transformer import UserError
@@ -46,7 +48,7 @@ def test_copies_of_held_out_images_are_counted_and_not_trained_on(capsys):
     assert len(splits["test"]) == 4
     said = capsys.readouterr().err
     assert "2 train images are exact duplicates of test images" in said
-    assert "1 validation images are exact duplicates of test images" in said
+    assert "1 validation image is an exact duplicate of test images" in said
 
 
 def test_labels_are_matched_by_name():
@@ -64,7 +66,7 @@ def test_the_cache_follows_its_source_and_keeps_one_state(tmp_path, monkeypatch)
     write_pictures(file.parent, ["a.bmp"])
     first, status = open_dataset(config), file.stat()
     with monkeypatch.context() as patch:
-        patch.delattr("image_transformer.data.image_files.opened")
+        patch.delattr("image_transformer.data.image_files.reading")
         assert open_dataset(config).fingerprint == first.fingerprint
 
     other = write_pictures(file.parent, ["a.bmp"], noise(1, seed=1))
@@ -149,3 +151,86 @@ def test_new_images_are_scored_whole_at_the_runs_shape(run, tmp_path):
     score = it.evaluate(run, str(tmp_path / "large.npy"))
     assert (score.split, score.images, images.shape[1:]) == ("all", 5, SHAPE)
     assert score.bits_per_dim == pytest.approx(run.bits(images).mean())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_small_set_holds_out_enough_to_tell(seed):
+    sizes = {name: len(split) for name, split in carved(noise(50, seed=seed)).items()}
+    assert min(sizes.values()) >= 5
+    assert sizes["train"] >= 22
+
+
+def test_what_is_held_out_stays_so_as_a_small_set_grows_and_a_large_set_takes_nothing_new():
+    small, larger, large = (carved(noise(900)[:count]) for count in (100, 499, 900))
+    assert all(small[name] < larger[name] for name in small)
+    assert larger["train"] < large["train"]
+    assert not larger["validation"] & large["test"]
+
+
+def test_a_picture_is_the_same_however_it_is_stored(tmp_path):
+    grey = noise(1, (5, 6, 1))[0]
+    picture, rgb = Image.fromarray(grey[..., 0]), grey.repeat(3, 2)
+    for mode in ("L", "LA", "RGB", "RGBA", "P"):
+        picture.convert(mode).save(tmp_path / f"{mode}.png")
+    Image.fromarray(grey[..., 0] * np.uint16(257)).save(tmp_path / "deep.png")
+    opaque = np.asarray(picture.convert("RGBA"))
+    for n, array in enumerate([grey[None], rgb / 255, rgb.transpose(2, 0, 1), opaque]):
+        np.save(tmp_path / f"{n}.npy", array)
+    hashes = [opened(path).split("all").hashes.item() for path in tmp_path.iterdir()]
+    assert hashes == [Split.of(rgb[None]).hashes.item()] * 10
+
+
+def places(count, height=40, width=64):
+    """Pictures whose pixels hold their row, column and picture."""
+    row, column = np.indices((height, width))
+    return np.array([np.dstack([row, column, np.full_like(row, n)]) for n in range(count)], np.uint8)
+
+
+@pytest.mark.parametrize(("count", "height", "width"), [(1, 40, 64), (11, 35, 8), (1, 200, 250)])
+def test_few_pictures_each_give_regions_to_every_split(tmp_path, count, height, width):
+    np.save(tmp_path / "a.npy", places(count, height, width))
+    splits = opened(tmp_path / "a.npy", fit="patches", size=8).splits().values()
+    covered = [np.unique(pixels(split).reshape(-1, 3), axis=0) for split in splits]
+    assert [len(np.unique(own[:, 2])) for own in covered] == [count] * 3
+    assert len(np.unique(np.concatenate(covered), axis=0)) == sum(map(len, covered))
+
+
+def test_one_picture_trains_and_only_its_unseen_regions_are_scored(config, tmp_path, capsys):
+    write_pictures(tmp_path, ["one.png"], places(1))
+    settings = {"data.source": tmp_path / "one.png", "data.fit": "patches", "data.size": 4, "data.width": 6}
+    run = it.train(with_settings(config, settings), tmp_path / "run")
+    assert "78 training patches from" in capsys.readouterr().err
+    assert "on 13 patches of 1 picture (" in str(it.evaluate(run))
+    write_pictures(tmp_path / "other", ["test/one.png"], places(1))
+    assert it.evaluate(run, tmp_path / "other").split == "test, all trained on"
+    whole, banded = (opened(tmp_path / name, fit="patches", size=4).first for name in ("other", "one.png"))
+    assert banded.among(whole.marks).all()
+
+
+def test_classes_matter_only_where_labels_are_used(config, tmp_path, capsys):
+    names = ["train/n01/images/1.png", "train/n02/images/1.png", "val/images/1.png", "test/images/1.png"]
+    write_pictures(tmp_path / "tiny", names)
+    config = with_settings(config, {"data.source": tmp_path / "tiny"})
+    assert it.evaluate(it.train(config, tmp_path / "run")).images == 1
+    said = capsys.readouterr().err
+    assert "with 1 validation image and 1 test image.\nClasses, which this model is not given: 'n01', 'n02'." in said
+    with pytest.raises(UserError, match=r"needs labels, .* validation split"):
+        it.train(with_settings(config, {"model.conditioning": "class"}), tmp_path / "classes")
+
+
+def test_a_folder_whose_name_is_not_utf8_is_scored_but_refused_for_training(run, config, tmp_path):
+    write_pictures(folder := tmp_path / os.fsdecode(b"caf\xe9"), [f"{n}.png" for n in range(5)])
+    assert it.evaluate(run, folder).data == str(tmp_path / "café")
+    with pytest.raises(UserError, match="café is not UTF-8"):
+        it.train(with_settings(config, {"data.source": folder}), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_cache_that_cannot_be_locked_is_named_with_the_cure(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setenv("IMAGE_TRANSFORMER_CACHE", str(tmp_path))
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with pytest.raises(UserError, match=f"{tmp_path}: .*No locks.*\nSet IMAGE_TRANSFORMER_CACHE"):
+        cache.cached("source", "stamp", "kind", print)

@@ -1,12 +1,15 @@
 """Folders and the image files in them."""
 
+import os
 import struct
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
-from tiny import class_names, noise, opened, pixels, write_pictures
+import tifffile
+from PIL import Image, ImageOps, PngImagePlugin
+from tiny import ROOT, class_names, noise, opened, pixels, write_pictures
 
 from image_transformer import UserError, read_images
 from image_transformer.data.fitting import area_resize
@@ -122,9 +125,53 @@ def test_splits_and_classes_are_found_among_clutter(tmp_path, validation):
     assert len(given["test"]) == 3
 
 
-def test_train_may_be_a_class(tmp_path):
-    write_pictures(tmp_path, ["tractor/1.png", "train/1.png"])
-    assert class_names(opened(tmp_path).given["all"]) == ["tractor", "train"]
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "training_set - test_set",
+        "Train~Data Validation~Data Test~Data",
+        "seg_train/seg_train - seg_test/seg_test",
+        "train2017 val2014 test-images",
+        "TrainSet valset testing2",
+        "train dev eval",
+        "train eval test",
+        "train - hold-out",
+        "DIV2K_train_HR DIV2K_valid_HR -",
+        "unzipped/pets/train - unzipped/pets/test",
+        "train/images - test_public",
+    ],
+)
+def test_names_that_plainly_mean_splits_are_splits(tmp_path, layout):
+    named = zip(("train", "validation", "test"), layout.split(), strict=True)
+    folders = {split: name.replace("~", " ") for split, name in named if name != "-"}
+    images = write_pictures(tmp_path, [f"{name}/{kind}/1.png" for name in folders.values() for kind in ("cat", "dog")])
+    given = opened(tmp_path).given
+    assert {split: class_names(part) for split, part in given.items()} == {split: ["cat", "dog"] for split in folders}
+    np.testing.assert_array_equal(np.concatenate([pixels(part) for part in given.values()]), images)
+
+
+@pytest.mark.parametrize("wrapper", ["", "unzipped/"])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "tractor train",
+        "bullet_train test_tube",
+        "bullet_train contest test_tube train trainer valley",
+        "bus_photos train_photos",
+        "road runway test_track train_track",
+        "cat dev dog train",
+        "bus/red cat/tabby train/steam",
+        "bus/images train/images",
+    ],
+)
+def test_real_classes_stay_classes(tmp_path, wrapper, folders):
+    write_pictures(tmp_path, [f"{wrapper}{name}/1.png" for name in folders.split()])
+    assert class_names(opened(tmp_path).given["all"]) == [name.split("/")[0] for name in folders.split()]
+
+
+def test_a_class_name_may_hold_any_bytes(tmp_path):
+    write_pictures(tmp_path, [os.fsdecode(b"caf\xe9/\xe9.png"), "two\nlines/1.png"])
+    assert class_names(opened(tmp_path).given["all"]) == ["café", "two\nlines"]
 
 
 def test_many_files_are_decoded_in_parallel_and_in_order(tmp_path):
@@ -154,9 +201,11 @@ def test_an_oversized_image_is_refused_by_its_header(tmp_path):
     [
         ([], "holds no PNG"),
         (["train/a.png", "test/.a.png"], "test holds no PNG"),
-        (["train/cat/a.png", "train/dog/a.png", "test/cat/a.png"], "only one has images of 'dog'"),
-        (["unzipped/train/a.png", "unzipped/test/a.png"], "would be trained on"),
-        (["cat/training/a.png", "cat/Val/a.png"], "would be trained on"),
+        (["cat/training/a.png", "cat/Val/a.png", "dog/training/a.png"], "would be trained on"),
+        (["cat/cat_train/a.png", "cat/cat_test/a.png", "dog/a.png"], "put the splits above the classes"),
+        (["train/cat/a.png", "train/cat/test_set/a.png"], "would be trained on"),
+        (["trainA/a.png", "trainB/a.png", "testA/a.png", "testB/a.png"], "are the .* split. Keep one"),
+        (["train2014/a.png", "train2017/a.png"], "are the train split"),
         (["train/a.png", "val/a.png", "valid/a.png"], "are the validation split"),
     ],
 )
@@ -173,3 +222,115 @@ def test_read_images_keeps_the_order_given(tmp_path):
     np.testing.assert_array_equal(read_images(paths, size=4), images[[0, 1, 2, 0]])
     with pytest.raises(UserError, match=r"no data at .*missing\.png"):
         read_images([tmp_path / "missing.png"])
+
+
+def test_read_images_says_once_what_it_resized(tmp_path, capsys):
+    write_pictures(tmp_path, ["cat.png"], noise(1, (40, 60, 3)))
+    read_images(tmp_path / "cat.png", (40, 60))
+    assert not capsys.readouterr().err
+    read_images(tmp_path / "cat.png")
+    note = f"{tmp_path / 'cat.png'} is 60 x 40, so it is cropped in the centre and resized to 32 x 32.\n"
+    assert capsys.readouterr().err == note
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("in_xmp", [False, True])
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation, in_xmp):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    note = {"xmp": b'tiff:Orientation="%d"' % orientation} if in_xmp else {"exif": exif}
+    Image.fromarray(RGB[:4]).save(tmp_path / "a.webp", lossless=True, **note)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.webp"))
+    np.testing.assert_array_equal(pixels(opened(tmp_path).given["all"]), [expected])
+
+
+def long_text():
+    (chunks := PngImagePlugin.PngInfo()).add_text("workflow", "x" * 2**21, zip=True)
+    return chunks
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("mode", "suffix", "extra"),
+    [
+        *(("RGB", suffix, {"exif": b"Exif\0\0made by an app"}) for suffix in ("png", "jpg", "webp")),
+        ("RGB", "jpg", {"exif": b"Exif\0\0II*\0\x08\0\0\0\x09\0cut"}),
+        ("RGB", "jpg", {"extra": b"\xff\xe2\0\x0eICC_PROFILE\0"}),
+        ("RGB", "png", {"pnginfo": long_text()}),
+        ("RGB", "png", {"icc_profile": bytes(2**21)}),
+        ("CMYK", "jpg", {"icc_profile": b"no profile"}),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else None,
+)
+def test_a_fault_in_a_part_that_is_not_needed_changes_nothing(tmp_path, mode, suffix, extra):
+    for name, options in (("plain", {}), ("faulty", extra)):
+        Image.fromarray(RGB).convert(mode).save(tmp_path / f"{name}.{suffix}", **options)
+    np.testing.assert_array_equal(*pixels(opened(tmp_path).given["all"]))
+
+
+def test_a_checksum_counts_only_where_it_is_of_the_pixels(tmp_path):
+    sound = png(tmp_path / "a.png", (2, 1), 8, 0, [b"AB"], tEXt=b"by\0me").read_bytes()
+    (tmp_path / "a.png").write_bytes(sound.replace(b"by\0me", b"by\0us"))
+    assert read_images(tmp_path / "a.png", (1, 2), channels=1).tobytes() == b"AB"
+    (tmp_path / "a.png").write_bytes(sound[:-16] + bytes(4) + sound[-12:])
+    with pytest.raises(UserError, match="checksum"):
+        read_images(tmp_path / "a.png")
+
+
+def test_other_warnings_of_pillow_are_shown(tmp_path):
+    png(tmp_path / "a.png", (2, 1), 8, 0, [b"AB"], acTL=bytes(8))
+    with pytest.warns(UserWarning, match="Invalid APNG"):
+        read_images(tmp_path / "a.png")
+
+
+def test_heic_photos_are_read_upright_also_by_workers(tmp_path, monkeypatch):
+    """The file stores 64 x 32 pixels, red on the left and blue on the right, to be turned clockwise."""
+    photo = (ROOT / "tests/pictures/sideways.heic").read_bytes()
+    (tmp_path / "IMG_1.HEIC").write_bytes(photo)
+    padding = (2**23).to_bytes(4) + b"free" + bytes(2**23 - 8)  # which makes the folder large enough for workers
+    (tmp_path / "renamed.jpg").write_bytes(photo + padding)
+    images = pixels(opened(tmp_path).given["all"])
+    assert images.shape == (2, 64, 32, 3)
+    np.testing.assert_allclose(images[:, [0, -1], 0], [[[255, 0, 0], [0, 0, 255]]] * 2, atol=8)
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(UserError, match="pip install pi-heif"):
+        read_images(tmp_path / "IMG_1.HEIC")
+
+
+def save_deep(folder, form, images):
+    folder.parent.mkdir(exist_ok=True)
+    if form == "npy":
+        return np.save(folder, images)
+    folder.mkdir()
+    for n, image in enumerate(images):
+        if form == "png":
+            rows = [row.astype(">u2").tobytes() for row in image]
+            png(folder / f"{n}.png", image.shape[1::-1], 16, image.shape[2] - 1, rows)
+        else:
+            tifffile.imwrite(folder / f"{n}.tif", image.squeeze(), compression="zlib" if form == "zipped tif" else None)
+
+
+@pytest.mark.parametrize("form", ["npy", "png", "tif", "zipped tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("white", [255, 1023, 4095, 65535])
+def test_black_and_white_are_judged_over_the_whole_set(tmp_path, form, channels, white):
+    images = noise(4, (5, 6, channels)) // np.array([1, 20, 20, 20], np.uint8)[:, None, None, None]
+    stored = (images * (white / 255)).round().astype(np.uint16)
+    save_deep(tmp_path / "train", form, stored[:2])
+    save_deep(tmp_path / "test", form, stored[2:])
+    np.testing.assert_array_equal(np.concatenate([pixels(part) for part in opened(tmp_path).given.values()]), images)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32, "files"])
+def test_zeros_and_ones_are_black_and_white_whatever_the_type(tmp_path, dtype):
+    ones = noise(3, (5, 6, 1)) // 128
+    if dtype == "files":
+        write_pictures(tmp_path / "train", ["1.png", "2.png", "3.png"], ones)
+    else:
+        np.savez(tmp_path / "train.npz", imgs=ones.astype(dtype))
+    np.testing.assert_array_equal(pixels(opened(tmp_path).given["train"]), 255 * ones)
+
+
+def test_one_very_dark_picture_among_others_stays_dark(tmp_path):
+    images = write_pictures(tmp_path, ["train/1.png", "train/2.png", "test/1.png"], [RGB // 128, RGB, RGB // 128])
+    np.testing.assert_array_equal(read_images(tmp_path, 6), images)

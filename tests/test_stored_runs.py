@@ -2,15 +2,22 @@
 
 import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
-from tiny import ROOT, call, scores
+from legacy_data import GREYS, IMAGES, save_as, write_all
+from tiny import ROOT, call, pixels, scores
 
 import image_transformer as it
 from image_transformer.config_file import replace
+from image_transformer.measuring.choosing import held_out, pick_images
 from image_transformer.trained.run import PRETRAINED
-from image_transformer.training.folder import FORMAT_VERSION
+from image_transformer.training.folder import FORMAT_VERSION, RunFolder
+from image_transformer.workflows.experiment import set_up
+from image_transformer.workflows.fine_tuning import Start
+
+READINGS = json.loads((ROOT / "tests/stored_runs/1/readings.json").read_bytes())
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -47,3 +54,46 @@ def test_fine_tuning_takes_the_parents_model_and_gentler_rates(run, tmp_path):
     tuned = it.load(tmp_path / "a")
     assert tuned.config.model == run.config.model
     assert tuned.config.optimizer.muon_learning_rate < run.config.optimizer.muon_learning_rate
+
+
+def legacy_run(name, tmp_path):
+    """The stored run, with the facts and hashes that its release recorded for some other data."""
+    settings = write_all(tmp_path / "data")[name] | {"source": str(tmp_path / "data" / name)}
+    folder = RunFolder(shutil.copytree(ROOT / "tests/stored_runs/1/run", tmp_path / "run"))
+    run = it.load(folder.path)
+    run.config = replace(run.config, {f"data.{key}": value for key, value in settings.items()})
+    folder.write_record(folder.record | {"data": READINGS[name]["data"]})
+    np.save(folder.path / "training_hashes.npy", np.array(READINGS[name]["hashes"], np.uint64))
+    return run
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_a_legacy_run_and_its_child_read_its_data_as_it_did(name, tmp_path):
+    run, expected = legacy_run(name, tmp_path), READINGS[name]
+    source = tmp_path / "data" / name
+    moved = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / name)
+    for data in (None, moved):
+        splits = {split: pick_images(run, data, split).images for split in expected["pixels"]}
+        assert {split: zlib.crc32(pixels(own).tobytes()) for split, own in splits.items()} == expected["pixels"]
+    config = replace(run.config, {"model.conditioning": "none", "model.label_dropout": 0})
+    assert set_up(config, run.folder, None, type(run.model)).facts["data"] == expected["data"]
+    start = Start(run, run.image_shape)
+    assert start.open(run.config.data).fingerprint == expected["data"]["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("RGB", "RGBA"), ("RGBA", "RGB"), ("L", "RGB"), ("LA", "L"), ("twelve_bits", None)]
+)
+def test_a_legacy_run_and_its_child_know_its_pictures_in_any_storage(name, mode, tmp_path):
+    run, copies = legacy_run(name, tmp_path), tmp_path / "copies"
+    if mode:
+        save_as(copies, mode, IMAGES if "RGB" in name else GREYS)
+    else:
+        shutil.copytree(tmp_path / "data" / name, copies)
+    shutil.copy(copies / "00.png", copies / "again.png")  # so that this is not the run's own data
+    unseen = set(held_out(run, copies, None).images.hashes)
+    assert len(unseen) == 30 - len(READINGS[name]["hashes"])
+
+    record = run.folder.record
+    run.folder.write_record(record | {"init_from": "a legacy run", "data": record["data"] | {"rules": 2}})
+    assert set(held_out(run, copies, None).images.hashes) == unseen

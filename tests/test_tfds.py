@@ -1,6 +1,7 @@
 """Real TFDS builders, fed from memory or from a loopback server, without TensorFlow."""
 
 import io
+import json
 import socket
 import threading
 import time
@@ -15,6 +16,7 @@ from tiny import class_names, noise, opened, pixels, write_pictures
 
 import image_transformer as it
 from image_transformer import UserError
+from image_transformer.config_file import replace
 from image_transformer.data import tfds as reader
 from image_transformer.data.fitting import area_resize
 from image_transformer.pictures import to_picture
@@ -137,10 +139,11 @@ def test_the_first_use_downloads_and_prepares(tmp_path, monkeypatch, capsys):
         server.server_activate()
         monkeypatch.setattr(LoopbackPets, "url", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        dataset = opened("tfds:loopback_pets")
+        dataset = opened("tfds:loopback_pets", data_dir=str(tmp_path / "gift [old]"))
         server.shutdown()
     np.testing.assert_array_equal(pixels(dataset.given["train"]), IMAGES[:7])
     assert not capsys.readouterr().out
+    assert [path.parent.name for path in tmp_path.glob("*/downloads")] == ["tfds"]
 
 
 def test_offline_it_says_how_to_use_a_local_copy(monkeypatch):
@@ -149,6 +152,7 @@ def test_offline_it_says_how_to_use_a_local_copy(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setattr(LoopbackPets, "url", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setattr(LoopbackPets, "url_infos", {f"{LoopbackPets.url}/0.png": None})
         with pytest.raises(UserError, match=r"could not download .*\n.*TFDS_DATA_DIR"):
             opened("tfds:loopback_pets")
 
@@ -161,8 +165,63 @@ def test_offline_it_says_how_to_use_a_local_copy(monkeypatch):
         ("imagenet_resized/33x33", "32x32"),
         ("cifar10:0.0.9", "0.0.9"),
         ("ag_news_subset", "no image feature"),
+        ("huggingface:someone", "Namespaces and arguments"),
+        ("cifar10/data_dir=gift", "Namespaces and arguments"),
     ],
 )
 def test_mistakes_are_explained(name, message):
     with pytest.raises(UserError, match=message):
         opened(f"tfds:{name}")
+
+
+PLANTED = {"type": "planted.Feature", "content": {}}
+FEATURES_DICT = "tensorflow_datasets.core.features.features_dict.FeaturesDict"
+
+
+@pytest.fixture
+def gift(tmp_path, monkeypatch):
+    """A prepared set, beside a module that leaves a file if it is imported."""
+    (builder := LoopbackPets(data_dir=tmp_path / "gift", file_format="array_record")).download_and_prepare()
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield builder.data_path
+    assert not (tmp_path / "imported").exists()
+
+
+def change(file, **keys):
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+@pytest.mark.parametrize(
+    ("file", "keys"),
+    [
+        ("features.json", {"pythonClassName": "planted.Feature"}),
+        ("features.json", PLANTED),
+        ("features.json", {"featuresDict": {"features": {"a": {"python_class_name": "planted.Feature"}}}}),
+        ("dataset_info.json", {"features": {"pythonClassName": "planted.Feature"}}),
+        (
+            "dataset_info.json",
+            {"features": {"pythonClassName": FEATURES_DICT, "jsonFeature": {"json": json.dumps({"a": PLANTED})}}},
+        ),
+    ],
+)
+def test_prepared_data_does_not_choose_what_is_imported(gift, tmp_path, file, keys):
+    change(gift / file, **keys)
+    (tmp_path / "gift/decoy/.config").mkdir(parents=True)
+    (tmp_path / "gift/decoy/.config/metadata.json").write_text('{"default_config_name": "../loopback_pets/small"}')
+    for source in (gift, "tfds:loopback_pets", "tfds:loopback_pets/small:1.2.0", "tfds:decoy"):
+        with pytest.raises(UserError, match=r"names the feature 'planted\.Feature'"):
+            opened(source, data_dir=str(tmp_path / "gift"))
+
+
+def test_the_module_that_prepared_a_set_is_not_imported(gift):
+    change(gift / "dataset_info.json", moduleName="planted.builder")
+    np.testing.assert_array_equal(pixels(opened(gift).given["train"]), IMAGES[:7])
+
+
+def test_a_run_alone_starts_no_download_of_its_choosing(run, monkeypatch):
+    monkeypatch.setattr(run, "config", replace(run.config, {"data.source": "tfds:loopback_pets"}))
+    monkeypatch.setattr(reader, "can_prepare", lambda: True)
+    with pytest.raises(UserError, match="name it yourself: --data tfds:loopback_pets"):
+        it.evaluate(run)
+    assert it.evaluate(run, "tfds:loopback_pets", "val") == it.evaluate(run, split="val")

@@ -12,7 +12,7 @@ from experiments.runs import digests
 from experiments.translation.config import DataConfig
 from image_transformer.errors import UserError, require
 from image_transformer.files import text_of
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
 Pairs = list[tuple[str, str]]
 STARTS = {"train": ("train",), "validation": ("val", "dev", "newsdev"), "test": ("test", "newstest")}
@@ -68,7 +68,7 @@ class TextFiles:
     def read(self, name: str) -> Pairs:
         files = [self.file(name, language) for language in self.languages]
         sources, targets = map(read_lines, files)
-        counts = f"{files[0]} has {len(sources):,} lines, but {files[1]} has {len(targets):,}"
+        counts = f"{files[0]} has {counted(len(sources), 'line')}, but {files[1]} has {len(targets):,}"
         require(len(sources) == len(targets), f"{counts}. Each line must translate the same line of the other.")
         return list(zip(sources, targets, strict=True))
 
@@ -119,7 +119,7 @@ class Corpus:
                 distinct = unused[np.unique(own[unused], return_index=True)[1]]
                 carved = distinct[: min(-(-len(distinct) // 20), MOST_CARVED)]
                 splits[split], held_out = [splits["train"][n] for n in carved], np.append(held_out, own[carved])
-                say(f"{self.source} has no {split} split, so {len(carved):,} training pairs are held out as one.")
+                say(f"{self.source} has no {split} split, so one is held out: {counted(len(carved), 'training pair')}.")
         splits["train"] = [splits["train"][n] for n in np.flatnonzero(~np.isin(own, held_out))]
         return splits
 

@@ -2,4 +2,8 @@
 
 A reader (photos, folders, arrays, cifar, tfds) describes each split as a Source. `preparing` brings a Source to
 one shape, once, and `loading` puts the splits together as a Dataset.
+
+A run records the rules that its data was read by. Those of runs that record none are `legacy` here: only the exact
+names of splits count, HEIC files are passed over, each file and split has its own black and white, a hash depends on
+the stored channels, and 4% of whole pictures are held out however few there are.
 """

@@ -1,6 +1,5 @@
 """Images and labels in .npy and .npz files. Nothing is unpickled."""
 
-import json
 import re
 import shutil
 import struct
@@ -10,31 +9,33 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from image_transformer.data.cache import cached
-from image_transformer.data.dataset import SPLIT_NAMES, listed
-from image_transformer.data.levels import Range, plain_range
+from image_transformer.data.names import FILLERS, SPLIT_NAMES, SPLIT_WORDS, as_text, listed, split_word, splits_among
 from image_transformer.data.source import Item, Source, stamp_of
 from image_transformer.errors import UserError, require
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
 IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "arr_0")
 LABEL_KEYS = ("label", "labels", "y", "target", "targets", "arr_1")
 CLASS_KEYS = ("label_names", "class_names", "classes")
 
 
-def read_arrays(path: Path) -> dict[str, Source]:
-    """By split, where keys such as x_train or val_images name one, and otherwise under "all"."""
-    stamp, _ = stamp_of([path])
+def read_arrays(path: Path, legacy: bool, labels: Path | None = None, alone: bool = True) -> dict[str, Source]:
+    """By split, where keys such as x_train or val_images name one, and otherwise under "all".
+
+    `labels` is a file that goes with an .npy. A file that is not `alone` is one split among others.
+    """
+    stamp, _ = stamp_of(filter(None, (path, labels)))
     try:
         if path.suffix.lower() == ".npy":
-            sources = {"all": read_array(str(path), stamp, np.lib.format.open_memmap(path, "r"))}
+            images, numbers = np.lib.format.open_memmap(path, "r"), np.load(labels) if labels else None
+            sources = {"all": read_array(str(path), stamp, images, numbers, maybe_planes=alone and not legacy)}
         else:
             with zipfile.ZipFile(path) as archive:
-                sources = read_archive(path, stamp, archive)
+                sources = read_archive(path, stamp, archive, legacy, alone)
         return {split: replace(source, file=path) for split, source in sources.items()}
     except UserError:
         raise
@@ -42,13 +43,30 @@ def read_arrays(path: Path) -> dict[str, Source]:
         raise UserError(f"Cannot read {path}: {error}\nSave plain arrays, not objects, with np.savez.") from error
 
 
-def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile) -> dict[str, Source]:
-    keys = [name.removesuffix(".npy") for name in archive.namelist()]
+def sort_keys(keys: list[str], legacy: bool) -> dict[str, dict[str, str]]:
+    """The keys by split, and then by what is left of each without the split's name."""
     by_split: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in keys:
-        words = re.split(r"[_\-/ ]", key.lower())
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
-        by_split[split]["_".join(word for word in words if word not in SPLIT_NAMES) or "images"] = key
+    if legacy:
+        for key in keys:
+            words = re.split(r"[_\-/ ]", key.lower())
+            split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
+            by_split[split]["_".join(word for word in words if word not in SPLIT_NAMES) or "images"] = key
+        return by_split
+    parsed = {key: split_word(key) for key in sorted(keys, key=len)}
+    found = splits_among(sorted({word for word, _ in parsed.values()} | {"train"}))
+    split_of = {word: split for split, words in found.items() for word in words} | SPLIT_WORDS
+    for key, (word, rest) in parsed.items():
+        if word in split_of:
+            said = [other for other in rest if other not in FILLERS] or [other for other in rest if other in IMAGE_KEYS]
+            by_split[split_of[word]].setdefault("_".join(said[:1] if set(said) <= FILLERS else said) or "images", key)
+        else:
+            by_split["all"][re.sub(r"[\-/ ]", "_", key.lower())] = key
+    return by_split
+
+
+def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool, alone: bool) -> dict[str, Source]:
+    keys = [name.removesuffix(".npy") for name in archive.namelist()]
+    by_split = sort_keys(keys, legacy)
 
     def find(split: str, names: tuple[str, ...]) -> str | None:
         return next((by_split[split][name] for name in names if name in by_split[split]), None)
@@ -61,10 +79,16 @@ def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile) -> dict[str, 
         if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
             name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
             images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
-            sources[split] = read_array(name, stamp, images, small(labels), small(classes))
+            maybe_planes = alone and split == "all" and not legacy
+            sources[split] = read_array(name, stamp, images, small(labels), small(classes), maybe_planes)
             unused -= {images_key, labels, classes}
-    require(sources, f"{path} has the arrays {listed(keys)}. Name the one with the images `image`.")
+    require(sources, f"{path} has the arrays {listed(keys)}. Name the images `image`, or `x_train` and `x_test`.")
     require(len(sources) == 1 or "all" not in sources, f"{path} has images both with and without a split's name.")
+    sorting = [key for key in sorted(unused) if split_word(key)[0] in SPLIT_WORDS or key.lower() in ("split", "splits")]
+    require(
+        legacy or not (alone and "all" in sources and sorting),
+        f"{path} tells its splits apart by {listed(sorting)}. Save each split's images, as `x_train` and `x_test`.",
+    )
     if unused:
         say(f"These arrays of {path} are not used: {listed(sorted(unused))}.")
     return sources
@@ -89,27 +113,33 @@ def mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: 
 
 
 def read_array(
-    name: str, stamp: str, array: np.ndarray, labels: np.ndarray | None = None, names: np.ndarray | None = None
+    name: str,
+    stamp: str,
+    array: np.ndarray,
+    labels: np.ndarray | None = None,
+    names: np.ndarray | None = None,
+    maybe_planes: bool = False,  # [C, H, W] is then one picture, unless each plane has a label
 ) -> Source:
     require(array.size, f"{name} has no images.")
+    if maybe_planes and are_planes(array) and (labels is None or labels.shape[:1] != array.shape[:1]):
+        array, labels = array[None], None if labels is None else labels.reshape(1, -1)
     images = channels_last(np.asarray(array), name)
     numbers, classes = numbered(labels, names, len(images), name)
 
-    def write_range(file: BinaryIO) -> None:
-        file.write(json.dumps(plain_range(images, name)).encode())
-
-    levels = None
-    if images.dtype != np.uint8:
-        levels = Range(*json.loads(cached(name, stamp, "range", write_range).read_bytes()))
-        say(f"{name} holds {images.dtype}; {levels.black} is read as black and {levels.white} as white.")
-
     def items() -> Iterator[Item]:
         for index, (image, label) in enumerate(zip(images, numbers, strict=True)):
-            yield Item(f"image {index} of {name}", levels.to_uint8(image) if levels else image, label)
+            yield Item(f"image {index} of {name}", image, label)
 
     count, height, width, channels = images.shape
     shape = (height, width, 1 if channels == 1 else 3)
-    return Source(name, stamp, count, images.nbytes, items, classes, shape, None if levels else (images, numbers))
+    return Source(name, stamp, count, images.nbytes, items, classes, shape, (images, numbers))
+
+
+def are_planes(array: np.ndarray) -> bool:
+    """Whether these are one picture's channels: three, or four of which the last is opaque."""
+    if array.ndim != 3 or array.shape[2] in (1, 3, 4):
+        return False
+    return len(array) == 3 or (len(array) == 4 and array.dtype.kind in "iuf" and array[3].min() == array.max())
 
 
 def channels_last(array: np.ndarray, name: str) -> np.ndarray:
@@ -133,10 +163,12 @@ def numbered(
     unlabelled = np.full(count, -1, np.int32), ()
     if labels is None:
         return unlabelled
-    require(labels.shape[:1] == (count,), f"{name} has {count:,} images, but labels of shape {list(labels.shape)}.")
+    require(
+        labels.shape[:1] == (count,), f"{name} has {counted(count, 'image')}, but labels of shape {list(labels.shape)}."
+    )
     table = labels.reshape(count, -1)
     if table.dtype.kind in "US" and table.shape[1] == 1:
-        found, places = np.unique(as_text(table[:, 0]), return_inverse=True)
+        found, places = np.unique(as_names(table[:, 0]), return_inverse=True)
         return places.astype(np.int32), tuple(found.tolist())
     if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
         table = table.argmax(1, keepdims=True)
@@ -147,9 +179,13 @@ def numbered(
     if names is None:
         found = np.unique(numbers[numbers >= 0])
         return np.where(numbers < 0, -1, found.searchsorted(numbers)).astype(np.int32), tuple(map(str, found))
-    require(numbers.max() < names.size, f"{name} has the label {numbers.max()}, but only {names.size} class names.")
-    return numbers.clip(-1).astype(np.int32), tuple(as_text(names.ravel()).tolist())
+    require(
+        numbers.max() < names.size,
+        f"{name} has the label {numbers.max()}, but only {counted(names.size, 'class name')}. Labels count from 0.",
+    )
+    return numbers.clip(-1).astype(np.int32), tuple(as_names(names.ravel()).tolist())
 
 
-def as_text(names: np.ndarray) -> np.ndarray:
-    return np.strings.decode(names) if names.dtype.kind == "S" else names.astype(str)
+def as_names(names: np.ndarray) -> np.ndarray:
+    found, places = np.unique(names if names.dtype.kind == "S" else names.astype(str), return_inverse=True)
+    return np.array([as_text(name) for name in found.tolist()])[places]

@@ -1,25 +1,25 @@
 """Splits of images, and the rules that keep held-out images out of training."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
 from image_transformer.config import ImageShape
+from image_transformer.data.identity import identity_of
+from image_transformer.data.names import SPLIT_NAMES, SPLITS, listed
 from image_transformer.data.source import WatchedFile
 from image_transformer.errors import require
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
-SPLITS = ("train", "validation", "test")
-SPLIT_NAMES = {name: name for name in SPLITS} | {"training": "train", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("val", "valid"), "validation")
-BUCKETS = 25  # a carved-out split is one of these, 4% of the images
+__all__ = ["REGIONS", "RULES", "SPLITS", "SPLIT_NAMES", "Dataset", "Split"]
 
-
-def pixel_hashes(images: Iterable[np.ndarray]) -> np.ndarray:
-    return np.fromiter((int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8]) for image in images), np.uint64)
+RULES = 2  # what a run's record calls today's rules for reading data
+BUCKETS = 25  # a carved-out split is one of these, 4% of the pictures,
+SMALL_SET, SMALL_SET_BUCKETS = 500, 4  # or four of them where there are fewer pictures than this
+REGIONS = {"train": 1, "validation": 2, "test": 3}  # of a picture that is shared out; 0 is a whole picture
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,19 @@ class Split:
 
     images: np.ndarray  # uint8 [all, height, width, channels]
     rows: np.ndarray  # [count]
-    hashes: np.ndarray  # uint64 [count], of each picture's pixels as stored, before it is resized or cut up
+    hashes: np.ndarray  # uint64 [count], of each picture's pixels as read, before it is resized or cut up
     labels: np.ndarray  # int32 [count]: a place in `classes`, or -1
+    regions: np.ndarray  # uint8 [count]: the part of its picture that a patch is from
+    aliases: np.ndarray  # uint64 [count, ALIASES], or [count, 0] where no legacy run is concerned
     classes: tuple[str, ...] = ()
     file: WatchedFile | None = None
+    patches: bool = False
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Split":
-        return cls(images, np.arange(len(images)), pixel_hashes(images), np.full(len(images), -1, np.int32))
+        count, hashes = len(images), np.fromiter(map(identity_of, images), np.uint64)
+        labels, regions = np.full(count, -1, np.int32), np.zeros(count, np.uint8)
+        return cls(images, np.arange(count), hashes, labels, regions, np.empty((count, 0), np.uint64))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,7 +51,30 @@ class Split:
         return {"images": self.images[self.rows[indices]], "labels": self.labels[indices]}
 
     def subset(self, which: np.ndarray | slice) -> "Split":
-        return replace(self, rows=self.rows[which], hashes=self.hashes[which], labels=self.labels[which])
+        columns = ("rows", "hashes", "labels", "regions", "aliases")
+        return replace(self, **{name: getattr(self, name)[which] for name in columns})
+
+    def counted(self, count: int | None = None, kind: str = "") -> str:
+        """Such as "1 image" or "40 training patches". The count is that of the whole split unless given."""
+        one, many = ("patch", "patches") if self.patches else ("image", "images")
+        return counted(len(self) if count is None else count, f"{kind} {one}".strip(), f"{kind} {many}".strip())
+
+    @property
+    def marks(self) -> np.ndarray:
+        """What a run stores of the images that it trains on: a hash for each picture, or for each region of one."""
+        return self.hashes + self.regions
+
+    @property
+    def identities(self) -> np.ndarray:
+        """The marks by today's rules, also where the hashes are legacy ones."""
+        return self.aliases[:, 1] + self.regions if self.aliases.size else self.marks
+
+    def among(self, marks: np.ndarray) -> np.ndarray:
+        """Which images may share pixels with those that have these marks."""
+        found = np.isin(self.hashes, marks) | np.isin(self.aliases, marks).any(1)
+        for region in REGIONS.values():
+            found |= np.isin(self.regions, (0, region)) & np.isin(self.hashes + np.uint64(region), marks)
+        return found
 
     def spread(self, count: int) -> "Split":
         """At most `count` images from all over the split, which may be sorted by class."""
@@ -59,9 +87,10 @@ class Split:
     def numbered(self, classes: Sequence[str], where: str, optional: bool = False) -> "Split":
         """With each label as its name's place among a model's classes."""
         missing = (self.labels < 0).sum()
+        have = "has" if missing == 1 else "have"
         require(
             optional or not missing,
-            f"The model needs labels, and {missing:,} of the {len(self):,} images in {where} have none. "
+            f"The model needs labels, and {missing:,} of the {self.counted()} in {where} {have} none. "
             "Give each class a subfolder, or the arrays a `label`.",
         )
         numbers = {name: number for number, name in enumerate(classes)}
@@ -71,14 +100,11 @@ class Split:
         return replace(self, labels=table[self.labels], classes=tuple(classes))
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
-
-
 @dataclass(frozen=True)
 class Dataset:
     source: str  # as a config names it, with any path absolute
     given: dict[str, Split]  # the splits that the source has; images with no split are under "all"
+    legacy: bool = False
 
     @property
     def first(self) -> Split:
@@ -110,24 +136,48 @@ class Dataset:
     def splits(self) -> dict[str, Split]:
         """Training, validation and test images, with no copy of a held-out image among the first."""
         splits = {"train" if name == "all" else name: split for name, split in self.given.items()}
-        require("train" in splits, f"{self.source} has no train split, only {' and '.join(splits)}.")
+        require(
+            "train" in splits,
+            f"{self.source} has no train split, only {' and '.join(splits)}. Put the training images in one.",
+        )
         for first, second in combinations([name for name in SPLITS if name in splits], 2):
             copies = np.isin(splits[first].hashes, splits[second].hashes)
-            if copies.any():
-                outcome = ", and are not trained on" if first == "train" else ""
-                say(f"{copies.sum():,} {first} images are exact duplicates of {second} images{outcome}.")
+            if count := copies.sum():
+                are = "is an exact duplicate" if count == 1 else "are exact duplicates"
+                outcome = ", and so not trained on" if first == "train" else ""
+                say(f"{splits[first].counted(count, first)} {are} of {second} images{outcome}.")
             if first == "train":
                 require(not copies.all(), f"Every training image of {self.source} is also in its {second} split.")
                 splits[first] = splits[first].subset(~copies)
 
-        # An image's own hash decides, so copies stay together and adding images moves none out of training.
-        for bucket, name in enumerate(("validation", "test")):
-            if name not in splits:
-                pool = splits["train"]
-                carved = pool.hashes % BUCKETS == bucket
-                if not carved.any() or carved.all():  # a very small set
-                    carved = pool.hashes == pool.hashes.min()
-                require(not carved.all(), f"{self.source} has too few different images to hold out a {name} split.")
-                splits |= {"train": pool.subset(~carved), name: pool.subset(carved)}
-                say(f"{self.source} has no {name} split, so {carved.sum():,} training images are held out as one.")
+        missing = [name for name in SPLITS if name not in splits]
+        pictures = len(np.unique(splits["train"].hashes)) if missing else 0
+        for name in missing:
+            pool = splits["train"]
+            carved = carve_legacy(pool, name) if self.legacy else carve(pool, name, pictures)
+            require(
+                not carved.all(),
+                f"{self.source} has too few different images to hold out a {name} split. "
+                'It takes three, or one large picture with data.fit = "patches".',
+            )
+            splits |= {"train": pool.subset(~carved), name: pool.subset(carved)}
+            where = ", from a band of each picture" * bool(pool.regions.any())
+            say(f"{self.source} has no {name} split, so one is held out: {splits[name].counted()}{where}.")
         return splits
+
+
+def carve(pool: Split, name: str, pictures: int) -> np.ndarray:
+    """Which images to hold out. A picture's own hash decides, so copies stay together and new files disturb little."""
+    whole = np.unique(pool.hashes[pool.regions == 0])
+    # Validation takes the even buckets in turn and test the odd ones, so a larger share holds the smaller.
+    turn, side = np.divmod((whole % BUCKETS).astype(int), 2)
+    place = np.where(side == (name == "test"), turn, BUCKETS - turn)
+    count = (place < (SMALL_SET_BUCKETS if pictures < SMALL_SET else 1)).sum()
+    if not pool.regions.any():  # chance must not leave a split too small to tell anything
+        count = np.clip(count, np.clip(pictures // 10, 1, 16), max(pictures // 3, 1))
+    return np.isin(pool.hashes, whole[place.argsort(kind="stable")[:count]]) | (pool.regions == REGIONS[name])
+
+
+def carve_legacy(pool: Split, name: str) -> np.ndarray:
+    carved = pool.hashes % BUCKETS == (name == "test")
+    return carved if carved.any() and not carved.all() else pool.hashes == pool.hashes.min()

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from image_transformer.config import DataConfig
 from image_transformer.data import cifar, folders
-from image_transformer.data.arrays import read_arrays
-from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, listed
+from image_transformer.data.arrays import LABEL_KEYS, read_arrays
+from image_transformer.data.names import FILLERS, SPLITS, exact_splits, listed, split_word, splits_among
 from image_transformer.data.photos import read_photos
 from image_transformer.data.source import Source
-from image_transformer.errors import require
+from image_transformer.errors import UserError, require
 from image_transformer.messages import say
 
 ARRAY_SUFFIXES = (".npz", ".npy")
@@ -19,7 +19,7 @@ def is_tfds(source: str) -> bool:
     return source.startswith("tfds:") or all(Path(source, name).expanduser().exists() for name in TFDS_FILES)
 
 
-def find_sources(config: DataConfig) -> tuple[str, dict[str, Source]]:
+def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, dict[str, Source]]:
     """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
     path = Path(config.source).expanduser().resolve()
     name = str(path)
@@ -32,20 +32,20 @@ def find_sources(config: DataConfig) -> tuple[str, dict[str, Source]]:
     else:
         chosen = [f"data.{split}_split" for split in SPLITS if getattr(config, f"{split}_split")]
         require(not chosen, f"{' and '.join(chosen)} can only pick from TFDS data, which {path} is not.")
-        sources = read_path(path)
+        sources = read_path(path, legacy)
     for source in sources.values():
         require(source.count, f"{source.name} has no images.")
     return name, {split: sources[split] for split in ("all", *SPLITS) if split in sources}
 
 
-def read_path(path: Path) -> dict[str, Source]:
+def read_path(path: Path, legacy: bool) -> dict[str, Source]:
     require(path.exists(), f"There is no data at {path}. Name photos, tfds:NAME, a folder or a file.")
     if release := cifar.find_release(path):
         return cifar.read_release(release)
     if path.is_dir():
-        return read_splits(path) or {"all": folders.read_folder(path)}
-    if path.suffix.lower() in ARRAY_SUFFIXES:
-        return read_arrays(path)
+        return read_directory(path, legacy)
+    if is_array(path):
+        return read_arrays(path, legacy)
     require(
         folders.is_image(path),
         f"{path} is not an image, an .npy or an .npz. Unpack an archive first; pickles are never opened.",
@@ -53,44 +53,91 @@ def read_path(path: Path) -> dict[str, Source]:
     return {"all": folders.read_files(str(path), [path], [-1])}
 
 
-def read_splits(folder: Path) -> dict[str, Source]:
-    """A folder's entries that are named after splits, or nothing if it has none."""
-    named: dict[str, Path] = {}
-    others = []
-    for path in map(Path, folders.entries(folder)):
-        is_array = path.suffix.lower() in ARRAY_SUFFIXES
-        split = SPLIT_NAMES.get((path.stem if is_array else path.name).lower())
-        if split and (is_array or path.is_dir()):
-            require(split not in named, f"Both {named.get(split)} and {path} are the {split} split. Keep one.")
-            named[split] = path
-        elif folders.holds_images(path) if path.is_dir() else folders.is_image(path):
-            others.append(path.name)
-    if not named:
-        return {}
-    if others and list(named) == ["train"] and named["train"].is_dir():
-        # As in CIFAR-100, trains may be one class of many. A split would have subfolders of its own.
-        subfolders = any(entry.is_dir() for entry in folders.entries(named["train"]))
-        if not subfolders and any((folder / name).is_dir() for name in others):
-            say(f"{named['train']} is read as one class among the others, not as a split.")
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
+    paths = [Path(entry) for entry in folders.entries(folder)]
+    pictured = [path for path in paths if folders.holds_images(path, legacy)]
+    if named := find_splits(paths, pictured, legacy):
+        labels = {split: None if legacy else labels_for(path, paths) for split, path in named.items()}
+        used = {*named.values(), *labels.values()}
+        if others := [path.name for path in pictured + list(filter(is_array, paths)) if path not in used]:
+            say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
+        return {split: read_split(path, labels[split], legacy, split != "train") for split, path in named.items()}
+    if not legacy and len(inside := pictured or paths) == 1 and is_wrapper(inside[0]):
+        return read_directory(inside[0], legacy)
+    return {"all": folders.read_folder(folder, legacy)}
+
+
+def is_wrapper(path: Path) -> bool:
+    """Whether a folder only holds the splits or the classes, as unpacking an archive leaves one."""
+    paths = [Path(entry) for entry in folders.entries(path)] if path.is_dir() else []
+    if any(map(folders.is_image, paths)):
+        return False
+    inside = [inner for inner in paths if is_array(inner) or folders.holds_images(inner)]
+    return len(inside) > 1 or any(split_word(inner.name)[0] or is_wrapper(inner) for inner in inside)
+
+
+def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[str, Path]:
+    """The entries of a folder that are its splits, if it has any. `pictured` are those that hold image files."""
+    # An empty folder or an array beside image files is a split only under an exact name, and is otherwise clutter.
+    candidates = {path for path in paths if exact_splits([name_of(path)]) and (is_array(path) or path.is_dir())}
+    subfolders = list(filter(Path.is_dir, pictured))
+    if not legacy:
+        arrays = {path for path in paths if is_array(path) and not holds_labels(path)}
+        only_splits = all(split_word(path.name)[0] for path in subfolders) and (subfolders or not pictured)
+        candidates |= {*subfolders, *(arrays if only_splits else ())}
+    names = sorted(map(name_of, candidates))
+    found = exact_splits(names) if legacy else splits_among(names)
+    if not legacy and 2 * sum(map(len, found.values())) <= len(subfolders):
+        # Among so many flat folders, train_track and test_track are classes.
+        nested = any(classes_in(path) for path in subfolders if path.name in found.get("train", ()))
+        found = found if nested else splits_among(names, by_company=False)
+    named = {split: sorted(path for path in candidates if name_of(path) in own) for split, own in found.items()}
+
+    if list(named) == ["train"] and named["train"][0].is_dir():
+        train, others = named["train"][0], [path for path in subfolders if path not in named["train"]]
+        if others and is_a_class(train, others, legacy):
+            say(f"{train} is read as one class among the others, not as a split.")
             return {}
-    if others:
-        say(f"{folder} has splits, so the images outside them are left out: {listed(others)}.")
-
-    sources = {split: read_split(path) for split, path in named.items()}
-    with_classes = [sources[split] for split, path in named.items() if path.is_dir() and sources[split].classes]
-    for source in with_classes[1:]:
-        differing = sorted(set(source.classes) ^ set(with_classes[0].classes))
-        require(
-            not differing,
-            f"The class folders of {with_classes[0].name} and {source.name} differ: "
-            f"only one has images of {listed(differing)}.",
-        )
-    return sources
+    for split, (first, *more) in named.items():
+        for second in more:
+            raise UserError(f"Both {first} and {second} are the {split} split. Keep one, or put both in one folder.")
+    return {split: own[0] for split, own in named.items()}
 
 
-def read_split(path: Path) -> Source:
+def name_of(path: Path) -> str:
+    return path.stem if is_array(path) else path.name
+
+
+def classes_in(folder: Path) -> set[str]:
+    return {entry.name for entry in folders.entries(folder) if entry.is_dir()}
+
+
+def is_a_class(train: Path, others: list[Path], legacy: bool) -> bool:
+    """As in CIFAR-100, trains may be one class of many. A split has classes, which the others lack or share."""
+    if legacy:
+        return not classes_in(train)
+    own = classes_in(train) - FILLERS
+    return not own or (len(others) > 1 and all(theirs and not theirs & own for theirs in map(classes_in, others)))
+
+
+def holds_labels(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" and not set(split_word(path.stem)[1]).isdisjoint(LABEL_KEYS)
+
+
+def labels_for(images: Path, paths: list[Path]) -> Path | None:
+    """The file of labels that goes with one of images, as y_train.npy does with x_train.npy."""
+    word = split_word(images.stem)[0]
+    found = [path for path in paths if holds_labels(path) and split_word(path.stem)[0] == word]
+    return found[0] if images.suffix.lower() == ".npy" and len(found) == 1 else None
+
+
+def read_split(path: Path, labels: Path | None, legacy: bool, held_out: bool) -> Source:
     if path.is_dir():
-        return folders.read_folder(path)
-    source, *more = read_arrays(path).values()
+        return folders.read_folder(path, legacy, held_out)
+    source, *more = read_arrays(path, legacy, labels, alone=False).values()
     require(not more, f"{path} is named as one split, but holds several. Name the file itself as the data.")
     return source

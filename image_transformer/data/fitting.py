@@ -1,56 +1,70 @@
 """Bringing a picture of any size and colour to a model's image shape."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from PIL import Image
 
 from image_transformer.config import ImageShape
-from image_transformer.data.dataset import pixel_hashes
+from image_transformer.data.dataset import REGIONS
+from image_transformer.data.identity import with_channels
+from image_transformer.data.levels import Levels
 from image_transformer.errors import require
 
 CELEBA_SIZE, CELEBA_CROP = (218, 178), np.s_[40:-40, 20:-20]
+FEWEST_BANDS, MOST_BANDS = 4, 8
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """How one split is read. Its text is the key of the cached result."""
+
     shape: ImageShape
+    levels: Levels
     fit: str = "resize"
     patches: int = 1  # from one picture, at most
+    bands: bool = False  # each picture is shared out among the splits
+    aliases: bool = False
+    legacy: bool = False
 
-    def apply(self, name: str, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The images that one picture gives, [count, height, width, channels], and their hashes."""
-        digest, pixels = pixel_hashes([pixels]), with_channels(pixels, self.shape[2])
+    def apply(self, name: str, pixels: np.ndarray, seed: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The images that one picture gives, each after the number of its region."""
+        pixels = with_channels(pixels, self.shape[2])
         if self.fit == "patches":
-            patches = self.random_patches(name, pixels, np.random.default_rng(digest))
-            return patches, digest.repeat(len(patches))
+            yield from self.random_patches(name, pixels, np.random.default_rng(np.array([seed], np.uint64)))
+            return
         if self.fit == "celeba":
             require(pixels.shape[:2] == CELEBA_SIZE, f"{name} is not 178 x 218, as CelebA's aligned faces are.")
             pixels = pixels[CELEBA_CROP]
-        return area_resize(centre_crop(pixels, *self.shape[:2]), *self.shape[:2])[None], digest
+        yield 0, area_resize(centre_crop(pixels, *self.shape[:2]), *self.shape[:2])
 
-    def random_patches(self, name: str, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def random_patches(
+        self, name: str, pixels: np.ndarray, rng: np.random.Generator
+    ) -> Iterator[tuple[int, np.ndarray]]:
         """As many as have the picture's area, up to the limit."""
-        (height, width, _), (rows, columns, _) = self.shape, pixels.shape
+        height, width, _ = self.shape
         require(
-            rows >= height and columns >= width,
-            f"{name} is {columns} x {rows}, smaller than a patch of {width} x {height}. "
+            pixels.shape[0] >= height and pixels.shape[1] >= width,
+            f"{name} is {pixels.shape[1]} x {pixels.shape[0]}, smaller than a patch of {width} x {height}. "
             'Remove it, or set data.fit = "resize".',
         )
-        count = min(rows * columns // (height * width), self.patches)
-        corners = rng.integers((rows - height + 1, columns - width + 1), size=(count, 2))
-        return np.stack([pixels[top : top + height, left : left + width] for top, left in corners])
+        for region, part in self.regions_of(pixels):
+            rows, columns, _ = part.shape
+            count = min(rows * columns // (height * width), max(round(self.patches * part.size / pixels.size), 1))
+            for top, left in rng.integers((rows - height + 1, columns - width + 1), size=(count, 2)):
+                yield region, part[top : top + height, left : left + width].copy()  # which frees the picture
 
-
-def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
-    """Grey or RGB, with any alpha laid over white."""
-    if pixels.shape[2] == channels:
-        return pixels
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+    def regions_of(self, pixels: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """The picture's parts. Of up to eight equal bands, one is for validation and one for testing."""
+        axis = int(pixels.shape[1] // self.shape[1] >= pixels.shape[0] // self.shape[0])
+        bands = min(pixels.shape[axis] // self.shape[axis], MOST_BANDS)
+        if not self.bands or bands < FEWEST_BANDS:
+            return [(0, pixels)]
+        first, second = bands // 4, bands - 1 - bands // 4
+        cuts = np.array([first, first + 1, second, second + 1]) * pixels.shape[axis] // bands
+        parts = zip(("train", "validation", "train", "test", "train"), np.split(pixels, cuts, axis), strict=True)
+        return [(REGIONS[name], part) for name, part in parts if part.size]
 
 
 def centre_crop(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,79 +1,179 @@
 """An image file's pixels as a viewer shows them, through Pillow."""
 
 import io
+import re
+import struct
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageCms, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from image_transformer.config import ImageShape
-from image_transformer.data.levels import Range, plain_range
-from image_transformer.errors import UserError, require
+from image_transformer.data.levels import Extent, Levels, to_uint8
+from image_transformer.errors import UserError, require_library
+
+Result = TypeVar("Result")
+Opener = Callable[[], ImageFile.ImageFile]
 
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
+LEGACY_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+LEGACY_SUFFIXES |= {".avif"}
+SUFFIXES = LEGACY_SUFFIXES | {".heic", ".heif", ".hif", ".pbm", ".pnm"}
 MAX_PIXELS = 1_000_000_000
+# Pillow's warnings about notes that we do not use. They name no file, and any other warning is shown.
+ABOUT_METADATA = "(possibly )?corrupt EXIF data|Metadata Warning|Truncated File Read|.* malformed MPO file"
+# By EXIF orientation: whether the stored rows and columns are swapped, and then the direction of each.
+UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
 
-@contextmanager
-def opened(name: str, content: Path | bytes) -> Iterator[ImageFile.ImageFile]:
-    """Only the header has been read. Whatever goes wrong in the block is put down to the file."""
+def reading(name: str, content: Path | bytes, work: Callable[[Opener], Result]) -> Result:
+    """The result of some work on a file. Whatever goes wrong in it is put down to the file."""
     own_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # Pillow's is below some cameras'
-    file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as picture:
-            require(
-                picture.width * picture.height <= MAX_PIXELS,
-                f"{name} is {picture.width:,} x {picture.height:,}, over the limit of {MAX_PIXELS:,} pixels. "
-                "Shrink it, or cut it into tiles.",
-            )
-            yield picture
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ABOUT_METADATA, UserWarning, "PIL")
+            try:
+                return work(partial(opened, name, content, FORMATS))
+            except (OSError, SyntaxError, ValueError, struct.error) as error:
+                stored = content if isinstance(content, bytes) else content.read_bytes()
+                if stored[4:8] == b"ftyp" and b"avif" not in stored[8:32]:
+                    return work(partial(opened, name, stored, heif_formats(name)))
+                with suppress(Exception):  # if the fault is in the pixels, the first error says most
+                    return work(partial(opened, name, without_metadata(stored), FORMATS))
+                raise error
     except UserError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise UserError(f"Cannot read the image {name}: {error}. Repair it, or remove it.") from error
+        cause = "it is damaged, or in no known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(f"Cannot read the image {name}: {cause}. Repair it, or remove it.") from error
     finally:
         Image.MAX_IMAGE_PIXELS = own_limit
 
 
+def opened(name: str, content: Path | bytes, formats: tuple[str, ...]) -> ImageFile.ImageFile:
+    """The picture, of which only the header has been read."""
+    picture = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats)
+    if picture.width * picture.height > MAX_PIXELS:
+        picture.close()
+        raise UserError(
+            f"{name} is {picture.width:,} x {picture.height:,}, over the limit of {MAX_PIXELS:,} pixels. "
+            "Shrink it, or cut it into tiles."
+        )
+    return picture
+
+
+def heif_formats(name: str) -> tuple[str, ...]:
+    """Registers the plug-in in this process, which may be a worker."""
+    require_library("pi_heif", "pi-heif", f"The HEIC photo {name}")
+    import pi_heif
+
+    pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    return ("HEIF",)
+
+
+def without_metadata(stored: bytes) -> bytes:
+    """A PNG or JPEG with only what its pixels depend on. Pillow has no way to pass over a faulty part."""
+    if stored.startswith(b"\x89PNG"):
+        kept, start = [stored[:8]], 8
+        while start + 12 <= len(stored) and stored[start + 4 : start + 8] != b"IEND":
+            chunk = stored[start : start + 12 + int.from_bytes(stored[start : start + 4])]
+            sound_exif = chunk[4:8] == b"eXIf" and zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+            kept += [chunk] * (chunk[4:8] in (b"IHDR", b"PLTE", b"tRNS", b"IDAT") or sound_exif)
+            start += len(chunk)
+        return b"".join([*kept, b"\0\0\0\0IEND\xaeB`\x82"])
+    kept, start = [stored[:2]], 2
+    while stored.startswith(b"\xff\xd8") and stored[start] == 0xFF and stored[start + 1] != 0xDA:  # until the scan
+        segment = stored[start : start + 2 + int.from_bytes(stored[start + 2 : start + 4])]
+        needed = len(segment) >= 16 and segment[4:].startswith((b"JFIF", b"Exif", b"Adobe"))
+        kept += [segment] * (segment[1] < 0xE0 or needed)
+        start += len(segment)
+    return b"".join([*kept, stored[start:]])
+
+
 def is_grey(picture: Image.Image) -> bool:
-    return picture.getbands()[0] in ("1", "L", "I", "F")
+    return picture.getbands()[0] in ("1", "L", "I", "F") and picture.mode != "LAB"
 
 
-def inspect(name: str, content: Path | bytes) -> ImageShape:
-    """The shape, once the file's checksums hold. Nothing is decoded."""
-    with opened(name, content) as picture:
-        # Asking a PNG for EXIF data that is not in its header would decode it.
-        sideways = "exif" in picture.info and picture.getexif().get(0x0112) in (5, 6, 7, 8)
-        width, height = picture.size[::-1] if sideways else picture.size
-        channels = 1 if is_grey(picture) else 3
-        if picture.fp:
-            picture.verify()
-        return height, width, channels
+def is_deep(picture: ImageFile.ImageFile) -> bool:
+    return picture.mode[0] in "IF" or bool(re.fullmatch("RGB[AX]?;16[BLN]", raw_mode(picture)))
 
 
-def decode(name: str, content: Path | bytes) -> np.ndarray:
+def raw_mode(picture: ImageFile.ImageFile) -> str:
+    """How a PNG or TIFF stores its pixels. Loading the picture forgets it."""
+    args: Any = picture.tile[0].args if picture.format in ("PNG", "TIFF") else ""
+    return str(args if isinstance(args, str) else args[0])
+
+
+def turns(picture: Image.Image) -> tuple[int, int, int]:
+    with suppress(Exception):  # a viewer shows a picture with faulty EXIF data as it is stored
+        return UPRIGHT[picture.getexif()[ExifTags.Base.Orientation]]
+    return 0, 1, 1
+
+
+def inspect(name: str, content: Path | bytes) -> tuple[ImageShape, Extent | None]:
+    """The shape, once the file's checksums hold. Only a file of over 8 bits is decoded, for its extent."""
+
+    def work(open_picture: Opener) -> tuple[ImageShape, Extent | None]:
+        with open_picture() as picture:
+            # Asking a PNG for EXIF data that is not in its header would decode it. Pillow turns a TIFF itself.
+            noted = picture.info.keys() & {"exif", "xmp", "Raw profile type exif"} and picture.format != "TIFF"
+            channels, deep, (width, height) = 1 if is_grey(picture) else 3, is_deep(picture), picture.size
+            if noted and turns(picture)[0]:
+                width, height = height, width
+        if picture.format == "PNG":  # no other format has checksums that Pillow tests
+            with open_picture() as picture:
+                picture.verify()
+        return (height, width, channels), Extent.of(samples(open_picture)[0], name) if deep else None
+
+    return reading(name, content, work)
+
+
+def decode(name: str, content: Path | bytes, levels: Levels) -> np.ndarray:
     """uint8 [height, width, channels] of the first frame, upright. A second or fourth channel is alpha."""
-    with opened(name, content) as picture:
-        transparent = picture.info.get("transparency")
-        stored = picture.tile[0].args if picture.format == "PNG" else None
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode == "F" or picture.mode.startswith("I"):  # Pillow would clip these, not scale them
-            deep = np.atleast_3d(np.asarray(picture))
-            sixteen_bits = picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format != "TIFF")
-            levels = Range(0, 2**16 - 1) if sixteen_bits else plain_range(deep, name)
-            return np.where(deep == transparent, np.uint8(255), levels.to_uint8(deep))
-        if transparent is not None and stored in ("L;2", "L;4", "RGB;16B"):
-            # Pillow scales these pixels to 8 bits, but not the one colour that stands for transparency.
-            scale = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}[str(stored)]
-            pixels = np.atleast_3d(np.asarray(picture))
-            hidden = (pixels == (np.array(transparent) * scale).astype(int)).all(-1, keepdims=True)
-            return np.where(hidden, np.uint8(255), pixels)
-        if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
+    values, alpha, hidden = reading(name, content, samples)
+    pixels = to_uint8(values, levels, name)
+    pixels = pixels if hidden is None else np.where(hidden, np.uint8(255), pixels)
+    return pixels if alpha is None else np.dstack([pixels, alpha])
+
+
+def samples(open_picture: Opener) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """The colours at their stored depth, any alpha, and where a colour that stands for transparency is."""
+    with open_picture() as picture:
+        stored, deep, key = raw_mode(picture), is_deep(picture), picture.info.get("transparency")
+        picture.load()
+        swapped, down, across = turns(picture)
+        # Pillow scales these pixels to 8 bits, but not the colour that stands for transparency.
+        scale = 1 if deep else {"L;2": 85, "L;4": 17}.get(stored)
+        values = np.atleast_3d(np.asarray(picture if scale else in_screen_colours(picture)))
+    if deep and values.shape[2] > 1:
+        values = values.astype(np.uint16) << 8 | low_bytes(open_picture, stored)
+    elif picture.mode == "I" and picture.format != "TIFF":
+        values = values.astype(np.uint16)
+    values = (values.swapaxes(0, 1) if swapped else values)[::down, ::across]
+    if values.shape[2] in (2, 4):
+        return values[..., :-1], (values[..., -1] >> 8 * deep).astype(np.uint8), None
+    return values, None, (values == np.array(key) * scale).all(-1, keepdims=True) if scale and key is not None else None
+
+
+def low_bytes(open_picture: Opener, stored: str) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour. Told of the other byte order, it keeps the low one."""
+    other = stored[:-1] + ("L" if stored.endswith("B") else "B")
+    with open_picture() as picture:
+        tiles: list[Any] = picture.tile
+        picture.tile = [t._replace(args=other if isinstance(t.args, str) else (other, *t.args[1:])) for t in tiles]
+        return np.asarray(picture)
+
+
+def in_screen_colours(picture: Image.Image) -> Image.Image:
+    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
+        with suppress(OSError, TypeError, ImageCms.PyCMSError):  # a broken profile is as good as none
             inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            return np.asarray(ImageCms.profileToProfile(picture, inks, screen, outputMode="RGB"))
-        mode = ("L" if is_grey(picture) else "RGB") + ("A" if picture.has_transparency_data else "")
-        return np.atleast_3d(np.asarray(picture if picture.mode == mode else picture.convert(mode)))
+            return ImageCms.profileToProfile(picture, inks, screen, outputMode="RGB") or picture
+    mode = ("L" if is_grey(picture) else "RGB") + ("A" if picture.has_transparency_data else "")
+    return picture if picture.mode == mode else picture.convert(mode)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -12,21 +13,37 @@ from image_transformer.data import folders
 from image_transformer.data.dataset import Dataset
 from image_transformer.data.finding import find_sources
 from image_transformer.data.fitting import Recipe
-from image_transformer.data.preparing import count_shapes, prepare, read_records, survey
+from image_transformer.data.levels import Extent, Levels, Range
+from image_transformer.data.names import as_text
+from image_transformer.data.preparing import Survey, prepare, read_records, survey, take_survey
+from image_transformer.data.source import Source
 from image_transformer.errors import require
-from image_transformer.messages import say
+from image_transformer.messages import counted, say
 
 DEFAULT_SIDE = 32
 LARGEST_KEPT_SIDE = 128
+FEW_PICTURES = 50  # with fewer, patches are held out by region
 
 
-def open_dataset(config: DataConfig, shape: ImageShape | None = None) -> Dataset:
-    """`shape` is that of a model which already exists; otherwise the config and the images decide."""
-    name, sources = find_sources(config)
-    shapes = sum(map(survey, sources.values()), Counter[ImageShape]())
+def open_dataset(
+    config: DataConfig, shape: ImageShape | None = None, legacy: bool = False, aliases: bool = False
+) -> Dataset:
+    """The data's splits. `shape` is that of a model which already exists; otherwise the config and the images decide.
+
+    `aliases` also gives each image the hashes by which a legacy run may know it.
+    """
+    name, sources = find_sources(config, legacy)
+    surveys = {split: survey(source) for split, source in sources.items()}
+    shapes = Survey.joined(surveys.values()).shapes
     recipe = recipe_for(config, name, shape or choose_shape(config, shapes))
     report_changes(name, shapes, recipe)
-    return Dataset(name, {split: prepare(source, recipe) for split, source in sources.items()})
+    levels, given = choose_levels(name, sources, surveys, legacy), {}
+    for split, source in sources.items():
+        carved_from = split in ("all", "train") and not {"validation", "test"} <= sources.keys()
+        bands = carved_from and recipe.fit == "patches" and source.count < FEW_PICTURES and not legacy
+        own = replace(recipe, levels=levels[split], bands=bands, aliases=aliases or legacy, legacy=legacy)
+        given[split] = prepare(source, own)
+    return Dataset(name, given, legacy)
 
 
 def read_images(
@@ -43,19 +60,23 @@ def read_images(
     for are_files, group in groupby(names, lambda name: folders.is_image(Path(name)) and Path(name).is_file()):
         if are_files:  # together, so that they are decoded in parallel
             files = [Path(name) for name in group]
-            found = [("", {"all": folders.read_files("", files, [-1] * len(files))})]
+            name = str(files[0]) if len(files) == 1 else f"the list that starts with {files[0]}"
+            found = [(name, {"all": folders.read_files(name, files, [-1] * len(files))})]
         else:
             found = [find_sources(DataConfig(name)) for name in group]
         for name, sources in found:
-            for source in sources.values():
-                count_shapes(source)
-                parts += [records["image"] for records in read_records(source, recipe_for(DataConfig(), name, shape))]
+            surveys = {split: take_survey(source) for split, source in sources.items()}
+            recipe, levels = recipe_for(DataConfig(), name, shape), choose_levels(name, sources, surveys)
+            report_changes(name, Survey.joined(surveys.values()).shapes, recipe)
+            for split, source in sources.items():
+                parts += [records["image"] for records in read_records(source, replace(recipe, levels=levels[split]))]
     return np.concatenate([np.empty((0, *shape), np.uint8), *parts])
 
 
 def sizes_in(name: str) -> set[tuple[int, int]]:
     """Each (height, width) among the images, as they are stored."""
-    return {shape[:2] for source in find_sources(DataConfig(name))[1].values() for shape in count_shapes(source)}
+    sources = find_sources(DataConfig(name))[1].values()
+    return {shape[:2] for source in sources for shape in take_survey(source).shapes}
 
 
 def choose_shape(config: DataConfig, shapes: Counter[ImageShape]) -> ImageShape:
@@ -68,19 +89,46 @@ def choose_shape(config: DataConfig, shapes: Counter[ImageShape]) -> ImageShape:
     return height, width, channels
 
 
+def choose_levels(
+    name: str, sources: dict[str, Source], surveys: dict[str, Survey], legacy: bool = False
+) -> dict[str, Levels]:
+    """Each split's black and white for each type of number, judged over all the splits."""
+    levels: dict[str, Levels] = {split: {} for split in sources}
+    notes = []
+    for split, source in sources.items():
+        company = [extent for other in ([split] if legacy else sources) for extent in surveys[other].extents]
+        for extent in surveys[split].extents:
+            if legacy and (extent.dtype == "uint8" or not source.arrays):
+                continue
+            found = Extent.joined(filter(extent.goes_with, company)).plain_range(name)
+            if (extent.dtype, found) != ("uint8", Range(0, 255)):
+                levels[split][extent.dtype] = found
+                notes.append(f"holds {extent.dtype}; {found.black} is read as black and {found.white} as white.")
+    for note in dict.fromkeys(notes):
+        say(f"{as_text(name)} {note}")
+    return levels
+
+
 def recipe_for(config: DataConfig, name: str, shape: ImageShape) -> Recipe:
     if config.fit == "patches":
-        return Recipe(shape, "patches", config.patches_per_image)
-    return Recipe(shape, "celeba" if name.startswith("tfds:celeb_a:") else config.fit)
+        return Recipe(shape, {}, "patches", config.patches_per_image)
+    return Recipe(shape, {}, "celeba" if name.startswith("tfds:celeb_a:") else config.fit)
 
 
 def report_changes(name: str, shapes: Counter[ImageShape], recipe: Recipe) -> None:
-    height, width, channels = recipe.shape
+    (height, width, channels), name = recipe.shape, as_text(name)
     resized = sum(count for shape, count in shapes.items() if shape[:2] != (height, width))
     enlarged = sum(count for shape, count in shapes.items() if shape[0] < height or shape[1] < width)
     recoloured = sum(count for shape, count in shapes.items() if shape[2] != channels)
+
+    def some(count: int) -> str:
+        return f"{counted(count, 'image')} of {name} {'is' if count == 1 else 'are'}"
+
     if resized and recipe.fit != "patches":
-        note = f" {enlarged:,} are enlarged, which makes them cheap in bits/dim." if enlarged else ""
-        say(f"{resized:,} images of {name} are cropped and resized to {width} x {height}.{note}")
+        rows, columns, _ = next(iter(shapes))
+        subject = f"{name} is {columns} x {rows}, so it is" if shapes.total() == 1 else some(resized)
+        note = f" That enlarges {counted(enlarged, 'image')}, and so lowers bits/dim." if enlarged else ""
+        say(f"{subject} cropped in the centre and resized to {width} x {height}.{note}")
     if recoloured:
-        say(f"{recoloured:,} images of {name} are converted to {'grey' if channels == 1 else 'RGB'}.")
+        subject = f"{name} is" if shapes.total() == 1 else some(recoloured)
+        say(f"{subject} converted to {'grey' if channels == 1 else 'RGB'}.")

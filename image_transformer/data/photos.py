@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from image_transformer.data.arrays import read_array
-from image_transformer.data.dataset import SPLITS
+from image_transformer.data.names import SPLITS
 from image_transformer.data.source import Source
 from image_transformer.errors import require_library
 

@@ -3,10 +3,11 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import joblib
 import numpy as np
@@ -14,8 +15,10 @@ import numpy as np
 from image_transformer.config import ImageShape
 from image_transformer.data import image_files
 from image_transformer.data.cache import cached
-from image_transformer.data.dataset import Split, pixel_hashes
+from image_transformer.data.dataset import Split
 from image_transformer.data.fitting import Recipe
+from image_transformer.data.identity import ALIASES, aliases_of, identity_of
+from image_transformer.data.levels import Extent, Levels, to_uint8
 from image_transformer.data.source import Item, Source, WatchedFile
 from image_transformer.messages import progress
 
@@ -34,38 +37,80 @@ def in_parallel(work: Callable[[list[Item]], Result], source: Source, label: str
             bar.update(min(size, source.count - bar.n))
 
 
-def shapes_of(items: list[Item]) -> Counter[ImageShape]:
-    return Counter(image_files.inspect(name, file) for name, file, _ in items if not isinstance(file, np.ndarray))
+class Survey(NamedTuple):
+    """What must be known of all the images before any is read."""
+
+    shapes: Counter[ImageShape]  # how many images have each
+    extents: list[Extent]  # one for each type of number
+
+    @classmethod
+    def joined(cls, surveys: Iterable["Survey"]) -> "Survey":
+        shapes, extents = Counter[ImageShape](), dict[str, Extent]()
+        for survey in surveys:
+            shapes.update(survey.shapes)
+            for extent in survey.extents:
+                extents[extent.dtype] = Extent.joined([extents.get(extent.dtype, extent), extent])
+        return cls(shapes, list(extents.values()))
 
 
-def count_shapes(source: Source) -> Counter[ImageShape]:
-    """How many images have each shape. It finds oversized and most damaged files before any is decoded."""
-    if source.shape:
-        return Counter({source.shape: source.count})
-    shapes: Counter[ImageShape] = Counter()
-    for found in in_parallel(shapes_of, source, "Checking"):
-        shapes.update(found)
-    return shapes
+def survey_of(items: list[Item]) -> Survey:
+    found = [image_files.inspect(name, file) for name, file, _ in items if not isinstance(file, np.ndarray)]
+    return Survey(Counter(shape for shape, _ in found), [extent for _, extent in found if extent])
 
 
-def survey(source: Source) -> Counter[ImageShape]:
+def take_survey(source: Source) -> Survey:
+    """It finds oversized and most damaged files before they are decoded."""
+    if source.arrays and source.shape:
+        images = source.arrays[0]
+        extents = [] if images.dtype == np.uint8 else [Extent.of(images, source.name)]
+        survey = Survey(Counter({source.shape: source.count}), extents)
+    else:
+        survey = Survey.joined(in_parallel(survey_of, source, "Checking"))
+    if survey.extents:
+        return survey
+    # Bytes are either all zeros and ones, or grey levels. The first picture nearly always tells.
+    binary = all(pixels_of(item, {}).max() <= 1 for item in source.items())
+    return survey._replace(extents=[Extent("uint8", 0, 1 if binary else 255)])
+
+
+def survey(source: Source) -> Survey:
     def write(file: BinaryIO) -> None:
-        file.write(json.dumps(list(count_shapes(source).items())).encode())
+        shapes, extents = take_survey(source)
+        file.write(json.dumps([list(shapes.items()), extents]).encode())
 
-    stored = json.loads(cached(source.name, source.stamp, "shapes", write).read_bytes())
-    return Counter({tuple(shape): count for shape, count in stored})
+    shapes, extents = json.loads(cached(source.name, source.stamp, f"survey of {source.shape}", write).read_bytes())
+    return Survey(Counter({tuple(shape): count for shape, count in shapes}), [Extent(*row) for row in extents])
 
 
-def record_type(shape: ImageShape) -> np.dtype:
-    return np.dtype([("hash", "<u8"), ("label", "<i4"), ("image", "u1", shape)])
+def pixels_of(item: Item, levels: Levels) -> np.ndarray:
+    name, content, _ = item
+    if isinstance(content, np.ndarray):
+        return to_uint8(content, levels, name)
+    return image_files.decode(name, content, levels)
+
+
+def hashes_of(item: Item, pixels: np.ndarray, recipe: Recipe) -> tuple[int, ...]:
+    """The picture's hash, and then any aliases."""
+    if not recipe.aliases:
+        return (identity_of(pixels),)
+    unjudged = {} if recipe.legacy else {"uint8", "uint16"} & recipe.levels.keys()  # by the legacy rules
+    levels = {dtype: own for dtype, own in recipe.levels.items() if dtype not in unjudged}
+    aliases = aliases_of(pixels, pixels_of(item, levels) if unjudged else pixels)
+    return aliases[0 if recipe.legacy else 1], *aliases
+
+
+def record_type(recipe: Recipe) -> np.dtype:
+    hashes = ("hashes", "<u8", (1 + ALIASES * recipe.aliases,))
+    return np.dtype([hashes, ("label", "<i4"), ("region", "u1"), ("image", "u1", recipe.shape)])
 
 
 def records_of(items: list[Item], recipe: Recipe) -> np.ndarray:
     records = []
-    for name, content, label in items:
-        pixels = content if isinstance(content, np.ndarray) else image_files.decode(name, content)
-        records += [(digest, label, image) for image, digest in zip(*recipe.apply(name, pixels), strict=True)]
-    return np.array(records, record_type(recipe.shape))
+    for item in items:
+        pixels = pixels_of(item, recipe.levels)
+        hashes = hashes_of(item, pixels, recipe)
+        records += [(hashes, item.label, *fitted) for fitted in recipe.apply(item.name, pixels, hashes[0])]
+    return np.array(records, record_type(recipe))
 
 
 def read_records(source: Source, recipe: Recipe) -> Iterator[np.ndarray]:
@@ -74,18 +119,25 @@ def read_records(source: Source, recipe: Recipe) -> Iterator[np.ndarray]:
 
 def prepare(source: Source, recipe: Recipe) -> Split:
     """Arrays that already have the right form are not copied."""
-    if source.arrays and source.arrays[0].shape[1:] == recipe.shape and recipe.fit != "celeba":
+    if source.arrays and source.arrays[0].shape[1:] == recipe.shape and not recipe.levels and recipe.fit != "celeba":
         (images, labels), watched = source.arrays, WatchedFile(source.file) if source.file else None
-        path = cached(source.name, source.stamp, "hashes", lambda file: np.save(file, pixel_hashes(images)))
-        return Split(images, np.arange(len(images)), np.load(path), labels, source.classes, watched)
 
-    def write_records(file: BinaryIO) -> None:
-        file.writelines(records.tobytes() for records in read_records(source, recipe))
+        def write_hashes(file: BinaryIO) -> None:
+            each = (hashes_of(Item("", image), image, recipe) for image in images)
+            np.save(file, np.fromiter(each, record_type(recipe)["hashes"]))
 
-    def write_index(file: BinaryIO) -> None:  # apart, so that opening the split need not read every image
-        np.savez(file, hashes=records["hash"], labels=records["label"])
+        hashes = np.load(cached(source.name, source.stamp, f"hashes of {recipe}", write_hashes))
+        regions = np.zeros(len(images), np.uint8)
+    else:
 
-    path = cached(source.name, source.stamp, f"{recipe}", write_records)
-    records = np.memmap(path, record_type(recipe.shape), "r")
-    with np.load(cached(source.name, source.stamp, f"index of {recipe}", write_index)) as index:
-        return Split(records["image"], np.arange(len(records)), index["hashes"], index["labels"], source.classes)
+        def write_records(file: BinaryIO) -> None:
+            file.writelines(records.tobytes() for records in read_records(source, recipe))
+
+        def write_index(file: BinaryIO) -> None:  # apart, so that opening the split need not read every image
+            np.savez(file, records["hashes"], records["label"], records["region"])
+
+        records = np.memmap(cached(source.name, source.stamp, f"{recipe}", write_records), record_type(recipe), "r")
+        with np.load(cached(source.name, source.stamp, f"index of {recipe}", write_index)) as index:
+            (hashes, labels, regions), images, watched = index.values(), records["image"], None
+    split = Split(images, np.arange(len(images)), hashes[:, 0], labels, regions, hashes[:, 1:], source.classes, watched)
+    return replace(split, patches=recipe.fit == "patches")

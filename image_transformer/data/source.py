@@ -16,7 +16,7 @@ from image_transformer.errors import require
 
 class Item(NamedTuple):
     name: str  # for messages
-    content: Path | bytes | np.ndarray  # an image file, such a file's bytes, or uint8 [height, width, channels]
+    content: Path | bytes | np.ndarray  # an image file, such a file's bytes, or numbers, [height, width, channels]
     label: int = -1
 
 
@@ -29,7 +29,7 @@ class Source:
     items: Callable[[], Iterable[Item]]
     classes: tuple[str, ...] = ()
     shape: ImageShape | None = None  # if known without looking at every item
-    arrays: tuple[np.ndarray, np.ndarray] | None = None  # uint8 images and their labels, if usable where they lie
+    arrays: tuple[np.ndarray, np.ndarray] | None = None  # the images and their labels, if they are stored as arrays
     file: Path | None = None  # in which those arrays lie
 
 

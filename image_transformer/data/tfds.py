@@ -1,30 +1,38 @@
-"""TensorFlow Datasets. Prepared data is read without TensorFlow, in either file format."""
+"""TensorFlow Datasets. Prepared data is read without TensorFlow, in either file format.
+
+TFDS imports any module that a prepared set's description names, and runs downloaded code for a name with a namespace.
+A run or a data folder may be a stranger's, so both are checked here before TFDS sees them.
+"""
 
 import importlib.util
+import json
+import re
 import struct
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import google_crc32c
 import numpy as np
+import requests
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core import read_only_builder
-from tensorflow_datasets.core.download import downloader
 from tensorflow_datasets.proto import tf_example_pb2
 
 from image_transformer.config import DataConfig
 from image_transformer.config_file import nearest
-from image_transformer.data.dataset import SPLIT_NAMES, SPLITS
+from image_transformer.data.names import SPLIT_NAMES, SPLITS
 from image_transformer.data.source import Item, Source, stamp_of
 from image_transformer.errors import UserError, require
+from image_transformer.messages import counted
 
 LOCAL_COPY = "For a prepared copy, set TFDS_DATA_DIR or data.data_dir to its folder; --data also takes plain files."
+NAME = re.compile(r"tfds:(?P<name>[a-zA-Z]\w*)(/(?P<config>[\w+.-]+))?(:(?P<version>[\d*]+\.[\d*]+\.[\d*]+))?")
+# A run's own config can start the download of these, and of no others.
+USUAL = ("cifar10", "cifar100", "mnist", "fashion_mnist", "celeb_a", "downsampled_imagenet", "imagenet_resized")
+CLASS_KEYS = ("type", "pythonClassName", "python_class_name")  # under which a description names a feature's class
 
 
 def read_tfds(config: DataConfig) -> tuple[str, dict[str, Source]]:
@@ -43,14 +51,85 @@ def read_tfds(config: DataConfig) -> tuple[str, dict[str, Source]]:
     return full_name, {key: read_split(builder, split, str(image_key)) for key, split in splits.items()}
 
 
+def parse(source: str) -> tuple[str, str | None, str | None]:
+    """The data set's name, config and version."""
+    if not (found := NAME.fullmatch(source)):
+        raise UserError(
+            f"{source!r} is not of the form tfds:NAME/CONFIG:VERSION. Namespaces and arguments can run a stranger's "
+            "code, so prepare such a set with TFDS yourself, and name its folder."
+        )
+    return tfds.core.naming.camelcase_to_snakecase(found["name"]), found["config"], found["version"]
+
+
+def data_root(folder: str | None) -> Path:
+    return Path(folder or tfds.core.constants.DATA_DIR).expanduser().resolve()
+
+
+def prepared_folder(root: Path, name: str, config: str | None, version: str | None) -> Path | None:
+    """The newest prepared version that fits. No builder is imported to find it."""
+    if not config:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            config = str(json.loads((root / name / ".config/metadata.json").read_bytes())["default_config_name"])
+    found = [path.parent for path in (root / name / (config or "")).glob("*/features.json")]
+    versions = {tfds.core.Version(path.name): path for path in found if tfds.core.Version.is_valid(path.name)}
+    fitting = [own for own in versions if own.match(version or "*.*.*")]
+    return versions[max(fitting)] if fitting else None
+
+
+def require_at_hand(source: str, folder: str | None) -> None:
+    """Data that only a run names must be prepared already, since preparing runs that data set's own code."""
+    name, config, version = parse(source)
+    require(
+        name in USUAL or prepared_folder(data_root(folder), name, config, version),
+        f"The run's data, {source}, is not prepared here. To download it, name it yourself: --data {source}",
+    )
+
+
+def classes_named(value: object) -> Iterator[str]:
+    """Every feature class in a description, also in the JSON that it holds as text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            yield from classes_named(json.loads(value))
+    elif isinstance(value, dict):
+        yield from (name for key in CLASS_KEYS if isinstance(name := value.get(key), str) and "." in name)
+        yield from classes_named(list(value.values()))
+    elif isinstance(value, list):
+        yield from (name for part in value for name in classes_named(part))
+
+
+def imported_classes(kind: Any) -> Iterator[str]:
+    for subclass in kind.__subclasses__():
+        yield from (f"{subclass.__module__}.{subclass.__name__}", *vars(subclass).get("ALIASES", ()))
+        yield from imported_classes(subclass)
+
+
+def open_prepared(folder: Path) -> Any:
+    known = set(imported_classes(tfds.features.FeatureConnector))
+    for file in (folder / "dataset_info.json", folder / "features.json"):
+        for name in classes_named(json.loads(file.read_bytes())):
+            require(
+                name in known,
+                f"{file} names the feature {name!r}, which is not one of TFDS's own, and data may not choose what is "
+                "imported. If you trust it, import its module yourself and use the Python calls.",
+            )
+    return tfds.builder_from_directory(str(folder))
+
+
 def find_builder(source: str, folder: str | None) -> Any:
-    name, data_dir = source.removeprefix("tfds:"), folder and Path(folder).expanduser().resolve()
+    name, root = source.removeprefix("tfds:"), data_root(folder)
     try:
         if not source.startswith("tfds:"):
-            return tfds.builder_from_directory(name)
-        with suppress(tfds.core.registered.DatasetNotFoundError):  # what is prepared, whatever its version
-            return read_only_builder.builder_from_files(name, data_dir=data_dir)
-        return tfds.builder(name, data_dir=data_dir)
+            return open_prepared(Path(source).expanduser())
+        plain, config, version = parse(source)
+        if prepared := prepared_folder(root, plain, config, version):
+            return open_prepared(prepared)
+        kind = tfds.builder_cls(plain)  # tfds.builder would open the folder unchecked
+        if kind.BUILDER_CONFIGS and not config:
+            config = kind.default_builder_config.name
+        prepared = prepared_folder(root, plain, config, version)
+        return open_prepared(prepared) if prepared else kind(data_dir=root, config=config, version=version)
+    except UserError:
+        raise
     except tfds.core.registered.DatasetNotFoundError as error:
         suggestion = nearest(name.split("/")[0].split(":")[0], tfds.list_builders(with_community_datasets=False))
         raise UserError(f"TFDS has no data set {name!r}. Did you mean {suggestion}?\n{LOCAL_COPY}") from error
@@ -78,12 +157,16 @@ def can_prepare() -> bool:
 def prepare(builder: Any) -> None:
     if not can_prepare():
         raise needs_extra(builder.name)
-    # TFDS has no setting for these, and would otherwise wait for minutes when offline.
-    impatient = partial(downloader._open_url, timeout=(3, 120))
+    # Builders trust what they find among their downloads, so data.data_dir, which a run may set, does not hold those.
+    downloads = data_root(None) / "downloads"
     try:
-        with mock.patch.multiple(downloader, MAX_RETRIES=1, _open_url=impatient), redirect_stdout(sys.stderr):
+        if not any(path.is_file() for name in (builder.name, "manual") for path in downloads.glob(f"{name}/*")):
+            # Offline, TFDS would try again for minutes, and has no setting against that.
+            for url in islice(filter(lambda url: url.startswith("http"), builder.url_infos or ()), 1):
+                requests.head(url, timeout=(3, 30))
+        with redirect_stdout(sys.stderr):
             options = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=options, file_format="array_record")
+            builder.download_and_prepare(download_dir=downloads, download_config=options, file_format="array_record")
     except Exception as error:  # of the network, a checksum, or the data set's own code
         raise UserError(
             f"TFDS could not download and prepare {builder.name}: {one_line(error)}\n{LOCAL_COPY}"
@@ -137,7 +220,7 @@ def examples_in(pieces: list[Any]) -> Iterator[tuple[str, Any]]:
             for found, record in enumerate(records(piece.filename, piece.skip, piece.take), 1):
                 features = tf_example_pb2.Example.FromString(record).features.feature
                 yield f"{piece.skip + found - 1} of {piece.filename}", features
-            require(found == piece.take, f"it ends after {piece.skip + found:,} examples")
+            require(found == piece.take, f"it ends after {counted(piece.skip + found, 'example')}")
         except Exception as error:  # of either format's reader, or of protobuf
             raise UserError(f"Cannot read {piece.filename}: {one_line(error)}. Prepare it again.") from error
 

@@ -1,18 +1,22 @@
 """Which images a run is measured on. Unless asked for, none is one that it was trained on."""
 
+import io
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from image_transformer.config import DataConfig
-from image_transformer.data.dataset import SPLIT_NAMES, SPLITS, Dataset, Split
-from image_transformer.data.finding import is_tfds
+from image_transformer.config import DataConfig, ImageShape
+from image_transformer.data.dataset import Dataset, Split
+from image_transformer.data.finding import is_array, is_tfds
 from image_transformer.data.loading import open_dataset
-from image_transformer.errors import require
+from image_transformer.data.names import SPLIT_NAMES, SPLITS, as_text
+from image_transformer.errors import UserError, require
 from image_transformer.messages import say
 from image_transformer.trained.run import Run
+from image_transformer.training.folder import RunFolder
 
 
 class HeldOut(NamedTuple):
@@ -42,24 +46,59 @@ def pick_images(run: Run, data: str | Path | None, split: str | None) -> HeldOut
     if name not in ("all", *SPLITS):
         require(is_tfds(config.source), f"The split is train, validation, test or all, not {split!r}.")
         config, name = replace(config, test_split=name), "test"
-    dataset = open_dataset(config, run.image_shape)
+    if not data and config.source.startswith("tfds:"):
+        from image_transformer.data.tfds import require_at_hand  # slow to import
+
+        require_at_hand(config.source, config.data_dir)
+    dataset = open_for(run.folder, config, run.image_shape, own=config == run.config.data)
     changed = dataset.fingerprint != run.folder.record["data"]["fingerprint"]
     if changed and config == run.config.data:
         say(f"{dataset.source} has changed since the run was trained on it.")
     elif changed and "all" in dataset.given and not split:
         name = "all"
-    return HeldOut(dataset.source, split_title(config, dataset, name), dataset.split(name))
+    return HeldOut(as_text(dataset.source), split_title(config, dataset, name), dataset.split(name))
+
+
+def is_legacy(folder: RunFolder) -> bool:
+    return "rules" not in folder.record["data"]
+
+
+def open_for(folder: RunFolder, config: DataConfig, shape: ImageShape | None, own: bool = False) -> Dataset:
+    """Data as a stored run must see it: its `own`, wherever that now lies, by the rules that it was trained under."""
+    if not is_legacy(folder):
+        return open_dataset(config, shape, aliases="init_from" in folder.record)  # an ancestor may be a legacy run
+    if own:
+        return open_dataset(config, shape, legacy=True)
+
+    def if_own() -> Dataset | None:
+        with suppress(UserError), redirect_stderr(io.StringIO()):  # or each note would be said twice
+            dataset = open_dataset(config, shape, legacy=True)
+            return dataset if dataset.fingerprint == folder.record["data"]["fingerprint"] else None
+        return None
+
+    try:
+        dataset = open_dataset(config, shape, aliases=True)
+    except UserError:
+        if former := if_own():
+            return former
+        raise
+    marks = folder.training_hashes()
+    planes = is_array(Path(dataset.source)) and len(dataset.first) == 1  # which the legacy rules took for pictures
+    if (planes or any(split.among(marks).any() for split in dataset.given.values())) and (former := if_own()):
+        say(f"{former.source} is the data that {folder.path} was trained on, so it is read and split as it was then.")
+        return former
+    return dataset
 
 
 def unseen(trained_on: np.ndarray, title: str, images: Split) -> tuple[str, Split]:
     """The title says what was left out, or that nothing new was there to score."""
-    seen = np.isin(images.hashes, trained_on)
+    seen = images.among(trained_on)
     if seen.all():
         require(title != "all", "The run was trained on every one of these images. To score them, use --split all.")
-        say(f"The weights were trained on all of the images ({title}), so their score is not a held-out one.")
+        say(f"The weights were trained on all that is scored ({title}), so the score is not a held-out one.")
         return f"{title}, all trained on", images
     if seen.any():
-        say(f"The weights were trained on {seen.sum():,} of the images ({title}), so those are left out.")
+        say(f"The weights were trained on {seen.sum():,} of the {images.counted()} ({title}), so only the rest count.")
         return f"{title} not trained on", images.subset(~seen)
     return title, images
 

@@ -23,6 +23,7 @@ class Comparison:
     each: dict[str, np.ndarray]  # every image's bits/dim, by run
     given: dict[str, str | None]  # what each run was told of an image
     hashes: np.ndarray  # of the images
+    counted: str  # such as "40 patches"
 
     def table(self, style: str = "simple") -> str:
         settings = {name: settings_of(run.config) for name, run in self.runs.items()}
@@ -38,7 +39,7 @@ class Comparison:
             rows.append(
                 [title, self.with_error(each), gap, f"{run.step:,}", *(str(settings[name][key]) for key in differing)]
             )
-        headings = ["Run", f"Bits/dim on {len(each):,} images", "Paired difference", "Step", *differing]
+        headings = ["Run", f"Bits/dim on {self.counted}", "Paired difference", "Step", *differing]
         return tabulate(rows, headings, style, disable_numparse=True)
 
     def __repr__(self) -> str:
@@ -59,17 +60,16 @@ def compare(
     require(runs, "There are no runs to compare.")
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
     picked = {name: held_out(run, data, split).images for name, run in runs.items()}
-    shared = reduce(np.intersect1d, [own.hashes for own in picked.values()])  # each leaves out what it was trained on
-    picked = {name: own.subset(np.isin(own.hashes, shared)).subset(slice(limit)) for name, own in picked.items()}
+    shared = reduce(np.intersect1d, [own.identities for own in picked.values()])  # each leaves out what it has seen
+    picked = {name: own.subset(np.isin(own.identities, shared)).subset(slice(limit)) for name, own in picked.items()}
     (first, images), *others = picked.items()
     for name, other in others:
         require(
             len(shared)
-            and np.array_equal(images.hashes, other.hashes)
-            and runs[first].image_shape == runs[name].image_shape,
-            f"{first} and {name} would be scored on different images. Name `data` for runs of one image shape.",
+            and np.array_equal(images.identities, other.identities)
+            and np.array_equal(images[:1]["images"], other[:1]["images"]),
+            f"{first} and {name} would be scored on different images. Name `data` for runs of one shape and data.fit.",
         )
     each = {name: bits_of_each(run, picked[name]) for name, run in runs.items()}
-    return Comparison(
-        dict(runs), each, {name: given_to(run, picked[name]) for name, run in runs.items()}, images.hashes
-    )
+    given = {name: given_to(run, picked[name]) for name, run in runs.items()}
+    return Comparison(dict(runs), each, given, images.hashes, images.counted())

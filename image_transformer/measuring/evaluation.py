@@ -12,7 +12,7 @@ from image_transformer.errors import require
 from image_transformer.measuring.choosing import HeldOut, held_out
 from image_transformer.measuring.proof import Proof, prove
 from image_transformer.measuring.upscaling import Quality, bicubic, quality
-from image_transformer.messages import progress
+from image_transformer.messages import counted, progress
 from image_transformer.model.small_image import shrink
 from image_transformer.trained.run import Run
 
@@ -38,11 +38,15 @@ class Score:
     augmented: bool = False  # in training
     upscaling: Upscaling | None = None
     proof: Proof | None = None
+    pictures: int | None = None  # that the images were cut from, if they are patches
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
         given = f", given the {self.given}," if self.given else ""
-        text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {self.images:,} images"
+        scored = counted(self.images, "image")
+        if self.pictures:
+            scored = f"{counted(self.images, 'patch', 'patches')} of {counted(self.pictures, 'picture')}"
+        text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {scored}"
         text += f" ({self.data}, split {self.split}), at step {self.step:,}, the {self.checkpoint} checkpoint"
         text += ", trained with augmentation" * self.augmented
         if up := self.upscaling:
@@ -84,7 +88,8 @@ def score(run: Run, chosen: HeldOut, batch_size: int | None = None) -> Score:
     source, split, images = chosen
     each = bits_of_each(run, images, batch_size)
     what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
-    return Score(float(each.mean()), standard_error(each, images.hashes), *what)
+    pictures = len(np.unique(images.hashes)) if images.patches else None
+    return Score(float(each.mean()), standard_error(each, images.hashes), *what, pictures=pictures)
 
 
 def bits_of_each(run: Run, images: Split, batch_size: int | None = None) -> np.ndarray:

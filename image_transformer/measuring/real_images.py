@@ -34,7 +34,7 @@ def nearest_training_images(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's nearest, [N, count, H, W, C], and their root mean squared distances in grey levels, [N, count]."""
     training = pick_images(run, data, "train").images
-    if not np.isin(training.hashes, run.folder.training_hashes()).any():
+    if not training.among(run.folder.training_hashes()).any():
         say(f"The run was not trained on {data}, so its nearest images say nothing about copying.")
     wanted = checked_images(images, run.image_shape).reshape(len(images), -1).astype(np.float64)
     squares, chunk = [], max(CHUNK_VALUES // wanted.shape[1], 1)

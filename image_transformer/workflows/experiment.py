@@ -9,8 +9,8 @@ import numpy as np
 
 from image_transformer import devices, hosts
 from image_transformer.config import Config
-from image_transformer.data.dataset import Dataset, Split
-from image_transformer.data.loading import open_dataset
+from image_transformer.data.dataset import RULES, Dataset, Split
+from image_transformer.data.names import SPLITS, as_text, listed
 from image_transformer.errors import require
 from image_transformer.measuring.choosing import HeldOut, split_title, unseen
 from image_transformer.messages import say
@@ -79,12 +79,14 @@ def set_up(config: Config, folder: RunFolder, init_from: str | Path | None, kind
     devices.use_cores()
     start = starting_point(folder, init_from, kind)
     with hosts.together():
-        dataset = open_dataset(config.data, None if config.data.size else start.image_shape)
+        dataset = start.open(config.data)
+    for place in filter(None, (dataset.source, config.data.data_dir)):
+        require(place == as_text(place), f"The name {as_text(place)} is not UTF-8, so no run can store it. Rename it.")
     require(
         config.data.channels in (None, dataset.image_shape[2]), "data.channels must be that of the --init-from run."
     )
     config = replace(config, data=replace(config.data, source=dataset.source))
-    classes, splits = start.classes_for(dataset.classes), dataset.splits()
+    classes, splits = start.classes_for(dataset.classes, config.model), dataset.splits()
     if config.model.conditioning == "class":
         optional = config.model.label_dropout > 0  # an image with no label then has the label "any"
         splits = {
@@ -93,7 +95,10 @@ def set_up(config: Config, folder: RunFolder, init_from: str | Path | None, kind
         }
     title, validation = unseen(start.hashes, split_title(config.data, dataset, "validation"), splits["validation"])
     held_out = HeldOut(dataset.source, title, validation.spread(config.train.validation_images))
-    say(f"{len(splits['train']):,} training images from {dataset.source}.")
+    sizes = [splits[name].counted(kind=name.replace("train", "training")) for name in SPLITS]
+    say(f"{sizes[0]} from {dataset.source}, with {sizes[1]} and {sizes[2]}.")
+    unused = "" if config.model.conditioning == "class" else ", which this model is not given"
+    say(f"Classes{unused}: {listed(dataset.classes)}." if dataset.classes else "Classes: none.")
 
     model = build(lambda rngs: kind(config.model, dataset.image_shape, rngs, len(classes)), config.train.seed)
     if start.parent:
@@ -101,7 +106,7 @@ def set_up(config: Config, folder: RunFolder, init_from: str | Path | None, kind
     facts = {"model_class": kind.__name__, "data": facts_of(dataset, splits, classes)}
     if init_from:
         facts["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
-    return Setup(config, model, splits["train"], held_out, facts, np.union1d(splits["train"].hashes, start.hashes))
+    return Setup(config, model, splits["train"], held_out, facts, np.union1d(splits["train"].marks, start.hashes))
 
 
 def facts_of(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str]) -> dict[str, Any]:
@@ -110,4 +115,4 @@ def facts_of(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str])
         "image_shape": list(dataset.image_shape),
         "classes": list(classes),
         "images": {name: len(images) for name, images in splits.items()},
-    }
+    } | ({} if dataset.legacy else {"rules": RULES})
