@@ -25,6 +25,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 LEGACY_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 LEGACY_SUFFIXES |= {".avif"}
 SUFFIXES = LEGACY_SUFFIXES | {".heic", ".heif", ".hif", ".pbm", ".pnm"}
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".heic")
 MAX_PIXELS = 1_000_000_000
 # Pillow's warnings about notes that we do not use. They name no file, and any other warning is shown.
 ABOUT_METADATA = "(possibly )?corrupt EXIF data|Metadata Warning|Truncated File Read|.* malformed MPO file"
@@ -126,8 +127,7 @@ def inspect(name: str, content: Path | bytes) -> tuple[ImageShape, Extent | None
             channels, deep, (width, height) = 1 if is_grey(picture) else 3, is_deep(picture), picture.size
             if noted and turns(picture)[0]:
                 width, height = height, width
-        if picture.format == "PNG":  # no other format has checksums that Pillow tests
-            with open_picture() as picture:
+            if picture.fp:
                 picture.verify()
         return (height, width, channels), Extent.of(samples(open_picture)[0], name) if deep else None
 

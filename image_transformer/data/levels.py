@@ -16,8 +16,10 @@ class Range(NamedTuple):
     white: float
 
     def to_uint8(self, array: np.ndarray) -> np.ndarray:
-        levels = (array.astype(np.float32) - self.black) * (255 / (self.white - self.black))
-        return levels.round().clip(0, 255).astype(np.uint8)
+        levels = array.astype(np.float32)
+        levels -= self.black
+        levels *= 255 / (self.white - self.black)
+        return np.rint(levels, levels).clip(0, 255, levels).astype(np.uint8)
 
 
 Levels = dict[str, Range]  # by the name of the numbers' type
@@ -75,8 +77,8 @@ class Extent(NamedTuple):
 
 def to_uint8(values: np.ndarray, levels: Levels, name: str) -> np.ndarray:
     """One picture's grey levels. A type that the levels lack is read by the legacy rules for files."""
-    if levels and values.dtype.name in levels:
-        return levels[values.dtype.name].to_uint8(values)
+    if levels and (own := levels.get(values.dtype.name)):
+        return own.to_uint8(values)
     if values.dtype == np.uint8:
         return values
     if values.dtype.name == "uint16":

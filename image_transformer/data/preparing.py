@@ -69,7 +69,10 @@ def take_survey(source: Source) -> Survey:
     if survey.extents:
         return survey
     # Bytes are either all zeros and ones, or grey levels. The first picture nearly always tells.
-    binary = all(pixels_of(item, {}).max() <= 1 for item in source.items())
+    binary = all(
+        not item.name.lower().endswith(image_files.LOSSY_SUFFIXES) and pixels_of(item, {}).max() <= 1
+        for item in source.items()
+    )
     return survey._replace(extents=[Extent("uint8", 0, 1 if binary else 255)])
 
 
