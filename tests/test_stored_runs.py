@@ -68,7 +68,7 @@ def legacy_run(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", READINGS)
-def test_a_legacy_run_and_its_child_read_its_data_as_it_did(name, tmp_path):
+def test_a_legacy_run_reads_its_data_as_it_did_and_its_child_only_where_that_was_right(name, tmp_path):
     run, expected = legacy_run(name, tmp_path), READINGS[name]
     source = tmp_path / "data" / name
     moved = (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / name)
@@ -77,8 +77,9 @@ def test_a_legacy_run_and_its_child_read_its_data_as_it_did(name, tmp_path):
         assert {split: zlib.crc32(pixels(own).tobytes()) for split, own in splits.items()} == expected["pixels"]
     config = replace(run.config, {"model.conditioning": "none", "model.label_dropout": 0})
     assert set_up(config, run.folder, None, type(run.model)).facts["data"] == expected["data"]
-    start = Start(run, run.image_shape)
-    assert start.open(run.config.data).fingerprint == expected["data"]["fingerprint"]
+    misread = name in ("twelve_bits", "split_names", "with_heic", "ones.npz", "keys.npz", "planes.npy")
+    childs = Start(run, run.image_shape).open(run.config.data)
+    assert (childs.fingerprint == expected["data"]["fingerprint"], childs.legacy) == (not misread, not misread)
 
 
 @pytest.mark.parametrize(

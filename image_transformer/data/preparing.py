@@ -25,9 +25,11 @@ from image_transformer.messages import progress
 Result = TypeVar("Result")
 
 
-def in_parallel(work: Callable[[list[Item]], Result], source: Source, label: str) -> Iterator[Result]:
+def in_parallel(
+    work: Callable[[list[Item]], Result], source: Source, label: str, light: bool = False
+) -> Iterator[Result]:
     """The results for one chunk of items after another. Processes, since small files are bound by Python."""
-    workers = joblib.cpu_count() if source.count > 2000 or source.nbytes > 2**23 else 1
+    workers = joblib.cpu_count() if not light and (source.count > 2000 or source.nbytes > 2**23) else 1
     size = min(1000, math.ceil(source.count * min(1 / (4 * workers), 2**22 / max(source.nbytes, 1))))
     items = iter(source.items())
     tasks = (joblib.delayed(work)(chunk) for chunk in iter(lambda: list(islice(items, size)), []))
@@ -117,7 +119,8 @@ def records_of(items: list[Item], recipe: Recipe) -> np.ndarray:
 
 
 def read_records(source: Source, recipe: Recipe) -> Iterator[np.ndarray]:
-    return in_parallel(partial(records_of, recipe=recipe), source, "Reading")
+    light = source.shape == recipe.shape  # sending an array to a worker then takes longer than the work
+    return in_parallel(partial(records_of, recipe=recipe), source, "Reading", light)
 
 
 def prepare(source: Source, recipe: Recipe) -> Split:

@@ -63,8 +63,13 @@ def is_legacy(folder: RunFolder) -> bool:
     return "rules" not in folder.record["data"]
 
 
-def open_for(folder: RunFolder, config: DataConfig, shape: ImageShape | None, own: bool = False) -> Dataset:
-    """Data as a stored run must see it: its `own`, wherever that now lies, by the rules that it was trained under."""
+def open_for(
+    folder: RunFolder, config: DataConfig, shape: ImageShape | None, own: bool = False, child: bool = False
+) -> Dataset:
+    """Data as a stored run must see it: its `own`, wherever that now lies, by the rules that it was trained under.
+
+    Its `child` keeps those rules, and so the held-out images, unless they misread the data.
+    """
     if not is_legacy(folder):
         return open_dataset(config, shape, aliases="init_from" in folder.record)  # an ancestor may be a legacy run
     if own:
@@ -85,9 +90,19 @@ def open_for(folder: RunFolder, config: DataConfig, shape: ImageShape | None, ow
     marks = folder.training_hashes()
     planes = is_array(Path(dataset.source)) and len(dataset.first) == 1  # which the legacy rules took for pictures
     if (planes or any(split.among(marks).any() for split in dataset.given.values())) and (former := if_own()):
+        if child and not same_pictures(former, dataset):
+            return dataset
         say(f"{former.source} is the data that {folder.path} was trained on, so it is read and split as it was then.")
         return former
     return dataset
+
+
+def same_pictures(first: Dataset, second: Dataset) -> bool:
+    """Whether two readings, both with aliases, give the same pictures in the same splits and classes."""
+    return (first.classes, first.given.keys()) == (second.classes, second.given.keys()) and all(
+        np.array_equal(np.unique(split.aliases[:, 1]), np.unique(second.given[name].aliases[:, 1]))
+        for name, split in first.given.items()
+    )
 
 
 def unseen(trained_on: np.ndarray, title: str, images: Split) -> tuple[str, Split]:

@@ -38,13 +38,13 @@ class Start(NamedTuple):
     begun: RunFolder | None = None  # its own folder, if training has begun there
 
     def open(self, config: DataConfig) -> Dataset:
-        """The data, by the rules of the run that resumes, or by the parent's if it is the parent's data."""
+        """The data, by the rules of the run that resumes, or as the parent's child must see it."""
         shape = None if config.size else self.image_shape
         if self.begun:
             if not config.size and not config.channels:  # the images chose it, by rules that may have changed
                 shape = tuple(self.begun.record["data"]["image_shape"])
             return open_for(self.begun, config, shape, own=True)
-        return open_for(self.parent.folder, config, shape) if self.parent else open_dataset(config, shape)
+        return open_for(self.parent.folder, config, shape, child=True) if self.parent else open_dataset(config, shape)
 
     def classes_for(self, found: Sequence[str], config: ModelConfig) -> Sequence[str]:
         """The data's classes. A parent keeps its own if they include those."""
