@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import image_transformer as it
-from image_transformer.data.dataset import SPLITS
+from image_transformer.data.names import SPLITS
 from image_transformer.measuring.choosing import pick_images
 
 

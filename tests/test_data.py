@@ -221,7 +221,7 @@ def test_classes_matter_only_where_labels_are_used(config, tmp_path, capsys):
 def test_a_folder_whose_name_is_not_utf8_is_scored_but_refused_for_training(run, config, tmp_path):
     write_pictures(folder := tmp_path / os.fsdecode(b"caf\xe9"), [f"{n}.png" for n in range(5)])
     assert it.evaluate(run, folder).data == str(tmp_path / "café")
-    with pytest.raises(UserError, match="café is not UTF-8"):
+    with pytest.raises(UserError, match=r"caf\\udce9.* is not UTF-8"):
         it.train(with_settings(config, {"data.source": folder}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -292,8 +292,8 @@ def test_heic_photos_are_read_upright_also_by_workers(tmp_path, monkeypatch):
     images = pixels(opened(tmp_path).given["all"])
     assert images.shape == (2, 64, 32, 3)
     np.testing.assert_allclose(images[:, [0, -1], 0], [[[255, 0, 0], [0, 0, 255]]] * 2, atol=8)
-    monkeypatch.setitem(sys.modules, "pi_heif", None)
-    with pytest.raises(UserError, match="pip install pi-heif"):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UserError, match="pip install pillow-heif"):
         read_images(tmp_path / "IMG_1.HEIC")
 
 

@@ -124,7 +124,7 @@ def test_a_chorale_survives_a_midi_file(tmp_path):
 @pytest.mark.parametrize("pitch", ["Infinity", "NaN", "60.5", '"60"', "null", "1" + "0" * 30])
 def test_a_chorale_holds_only_pitches(tmp_path, pitch):
     (tmp_path / "a.json").write_text(f'{{"train": [[[60, 60, 60, {pitch}]]], "valid": [[[1, 2, 3, 4.0]]]}}')
-    with pytest.raises(UserError, match="four MIDI pitches"):
+    with pytest.raises(it.UserError, match="four MIDI pitches"):
         read_corpus(str(tmp_path))
 
 
@@ -132,6 +132,7 @@ def test_folders_that_mean_splits_are_splits(tmp_path):
     for pitch, name in enumerate(["training_set/a", "training_set/b", "test_set/a"], 60):
         save(tmp_path / f"{name}.mid", note(0, 9, pitch))
     assert [piece[1] for piece in read_corpus(str(tmp_path)).splits["test"]] == [62]
+    assert "test" not in read_corpus(str(tmp_path), legacy=True).splits
 
 
 def test_bad_files_are_named_and_copies_of_held_out_pieces_are_not_trained_on(tmp_path):

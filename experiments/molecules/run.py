@@ -15,7 +15,7 @@ from experiments.molecules.model import MoleculeModel
 from experiments.molecules.table import read_table
 from experiments.runs import StoredRun, fit
 from image_transformer.batching import by_length
-from image_transformer.data.dataset import SPLITS
+from image_transformer.data.names import SPLITS
 from image_transformer.errors import require
 from image_transformer.messages import say
 from image_transformer.training.buckets import padded_lengths

@@ -8,8 +8,8 @@ import numpy as np
 
 from experiments.music import chorales, performances
 from experiments.runs import digests
-from image_transformer.data.dataset import SPLIT_NAMES
 from image_transformer.data.folders import files_in, require_no_buried_splits
+from image_transformer.data.names import SPLIT_NAMES, exact_splits, splits_among
 from image_transformer.errors import UserError, require
 from image_transformer.messages import counted, say
 
@@ -28,16 +28,22 @@ def piece_digests(pieces: Pieces) -> np.ndarray:
     return digests(piece.astype("<i4").tobytes() for piece in pieces)
 
 
-def read_corpus(source: str, stretch: bool = False, carve: bool = True) -> Corpus:
-    """A JSON file of chorales or a folder that holds one, or a folder of MIDI files."""
+def read_corpus(source: str, stretch: bool = False, carve: bool = True, legacy: bool = False) -> Corpus:
+    """A JSON file of chorales or a folder that holds one, or a folder of MIDI files.
+
+    With `legacy`, for runs of format version 1, only a folder with a split's exact name is that split.
+    """
     path = Path(source)
     require(path.exists(), f"There is no data at {path}.")
     files = list(files_in(path)) if path.is_dir() else [("", path)]
     midi = [(top, file) for top, file in files if file.suffix.lower() in (".mid", ".midi")]
     tables = [file for _, file in files if file.suffix.lower() == ".json"]
     if midi:
-        require_no_buried_splits(path if path.is_dir() else path.parent, [file for _, file in midi])
-        return read_performances(path, midi, stretch, carve)
+        if not legacy:
+            require_no_buried_splits(path if path.is_dir() else path.parent, [file for _, file in midi])
+        found = (exact_splits if legacy else splits_among)(sorted({top for top, _ in midi}))
+        splits = {top: split for split, tops in found.items() for top in tops}
+        return read_performances(path, [(splits.get(top, ""), file) for top, file in midi], stretch, carve)
     require(len(tables) == 1, f"{path} must hold MIDI files, or one JSON file of chorales; it has {len(tables)}.")
     return read_chorales(tables[0])
 
@@ -62,12 +68,12 @@ def read_chorales(path: Path) -> Corpus:
 
 
 def read_performances(folder: Path, files: list[tuple[str, Path]], stretch: bool, carve: bool) -> Corpus:
-    """Subfolders may name the splits. Without one for validation, a tenth of the different pieces is held out."""
+    """Each file comes with its split, or "". Without one for validation, a tenth of the different pieces is held out."""
     notes = [performances.read(file) for _, file in files]
     pieces = [performances.encode(played) for played in notes]
-    names = np.array([SPLIT_NAMES.get(top.lower(), "train") for top, _ in files])
+    names = np.array([split or "train" for split, _ in files])
     if not carve:
-        named = any(top.lower() in SPLIT_NAMES for top, _ in files)
+        named = any(split for split, _ in files)
         return Corpus("performances", in_splits(pieces, names) if named else {"all": pieces}, [])
     if "validation" not in names:
         own = piece_digests(pieces)

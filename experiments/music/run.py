@@ -16,7 +16,7 @@ from experiments.music.examples import Crops, Windows
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.runs import StoredRun, fingerprint, fit
 from image_transformer.batching import in_batches, joined
-from image_transformer.data.dataset import SPLIT_NAMES
+from image_transformer.data.names import SPLIT_NAMES
 from image_transformer.errors import require
 from image_transformer.layers.sampling import Sampling, checked_seed, sample
 from image_transformer.layers.trace import Trace
@@ -32,11 +32,12 @@ def train(config: Config, out: str | Path) -> "MusicRun":
     require(config.data.source, "Name the music with --data.")
     check_libraries()
     data = replace(config.data, source=str(Path(config.data.source).expanduser().resolve()))
-    corpus = read_corpus(data.source, data.augment)
+    folder = RunFolder(out)
+    corpus = read_corpus(data.source, data.augment, legacy=is_legacy(folder))
     encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
     say(f"{sum(map(len, pieces)):,} training tokens in {counted(len(pieces), corpus.kind[:-1])}.")
     fit(
-        RunFolder(out),
+        folder,
         replace(config, data=data),
         {"music": {"kind": corpus.kind, "fingerprint": fingerprint(piece_digests(pieces), piece_digests(validation))}},
         partial(MusicModel, config.model, encoding),
@@ -45,6 +46,10 @@ def train(config: Config, out: str | Path) -> "MusicRun":
         piece_digests(pieces),
     )
     return MusicRun(out)
+
+
+def is_legacy(folder: RunFolder) -> bool:
+    return bool(folder.checkpoints.steps()) and folder.record["format_version"] == 1
 
 
 class MusicRun(StoredRun[Config]):
@@ -63,7 +68,7 @@ class MusicRun(StoredRun[Config]):
         """Other data with no splits is taken whole, as "all". Pieces that were trained on are left out."""
         split = SPLIT_NAMES.get(split.lower(), split)
         own = not data or Path(data).resolve() == Path(self.config.data.source)
-        corpus = read_corpus(data or self.config.data.source, carve=own)
+        corpus = read_corpus(data or self.config.data.source, carve=own, legacy=own and is_legacy(self.folder))
         require(ENCODINGS[corpus.kind] is self.encoding, f"This run cannot score {corpus.kind}.")
         name = "all" if "all" in corpus.splits else split
         require(name in corpus.splits, f"The data has no {split} split, only {' and '.join(sorted(corpus.splits))}.")

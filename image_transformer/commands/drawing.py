@@ -83,10 +83,7 @@ def load_for(args: Namespace) -> Run:
     return run.resized(args.size[0], args.size[-1]) if args.size else run
 
 
-def read_at(name: str, shape: ImageShape, sizes: set[tuple[int, int]] | None = None) -> np.ndarray:
-    if (sizes := sizes or sizes_in(name)) != {shape[:2]}:
-        found = "{1} x {0}".format(*min(sizes)) if len(sizes) == 1 else "of mixed sizes"
-        say(f"{name} is {found}, so it is cropped in the centre and resized to {shape[1]} x {shape[0]}.")
+def read_at(name: str, shape: ImageShape) -> np.ndarray:
     return read_images(name, shape[:2], shape[2])
 
 
@@ -94,8 +91,8 @@ def source_and_truth(name: str, run: Run) -> tuple[np.ndarray, np.ndarray | None
     """A picture as large as the model's output is the truth, and is shrunk. A smaller one is the input."""
     sizes, small = sizes_in(name), run.model.source_shape
     if any(height < run.image_shape[0] or width < run.image_shape[1] for height, width in sizes):
-        return read_at(name, small, sizes), None
-    truths = read_at(name, run.image_shape, sizes)
+        return read_at(name, small), None
+    truths = read_at(name, run.image_shape)
     say(f"{name} is taken as the truth, and shrunk to the model's input size, {small[1]} x {small[0]}.")
     return shrink(truths, run.config.model.upscale_factor), truths
 

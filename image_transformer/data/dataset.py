@@ -9,12 +9,10 @@ import numpy as np
 
 from image_transformer.config import ImageShape
 from image_transformer.data.identity import identity_of
-from image_transformer.data.names import SPLIT_NAMES, SPLITS, listed
+from image_transformer.data.names import SPLITS, listed
 from image_transformer.data.source import WatchedFile
 from image_transformer.errors import require
 from image_transformer.messages import counted, say
-
-__all__ = ["REGIONS", "RULES", "SPLITS", "SPLIT_NAMES", "Dataset", "Split"]
 
 RULES = 2  # what a run's record calls today's rules for reading data
 BUCKETS = 25  # a carved-out split is one of these, 4% of the pictures,

@@ -22,7 +22,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted((entry for entry in kept if not is_run(entry)), key=lambda entry: composed(entry.name))
 
 
-def is_run(entry: os.DirEntry[str]) -> bool:
+def is_run(entry: os.DirEntry[str] | Path) -> bool:
     """A run kept among the data must not add its own samples to it."""
     return entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "config.toml"))
 

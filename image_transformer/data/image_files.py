@@ -71,10 +71,10 @@ def opened(name: str, content: Path | bytes, formats: tuple[str, ...]) -> ImageF
 
 def heif_formats(name: str) -> tuple[str, ...]:
     """Registers the plug-in in this process, which may be a worker."""
-    require_library("pi_heif", "pi-heif", f"The HEIC photo {name}")
-    import pi_heif
+    require_library("pillow_heif", "pillow-heif", f"The HEIC photo {name}")
+    import pillow_heif
 
-    pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     return ("HEIF",)
 
 

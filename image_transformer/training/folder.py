@@ -24,7 +24,7 @@ from image_transformer.training.locks import lock
 from image_transformer.training.metrics import read_metrics
 from image_transformer.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it differs from 1 in the rules by which a run's data is read and split
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
 STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
@@ -138,10 +138,10 @@ class RunFolder:
         with ExitStack() as held:
             with hosts.together():
                 if hosts.is_first():
-                    self.require_safe_to_write()
+                    self.require_usable(config, facts)
                     self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
-                    self.require_usable(config, facts)
+                    self.require_usable(config, facts)  # another run may have come before the lock
                     self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
             yield
 
@@ -165,6 +165,9 @@ class RunFolder:
     def require_usable(self, config: Any, facts: dict[str, Any]) -> None:
         """The folder is new, or holds a run that this one can go on with. Nothing is written."""
         self.require_safe_to_write()
+        for key, value in settings_of(config).items():
+            storable = not isinstance(value, str) or value == value.encode(errors="replace").decode()
+            require(storable, f"{key}, {value!a}, is not UTF-8, so no run can store it. Rename the folder.")
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
             self.require_same(config, facts)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None

@@ -10,7 +10,7 @@ import numpy as np
 from image_transformer import devices, hosts
 from image_transformer.config import Config
 from image_transformer.data.dataset import RULES, Dataset, Split
-from image_transformer.data.names import SPLITS, as_text, listed
+from image_transformer.data.names import SPLITS, listed
 from image_transformer.errors import require
 from image_transformer.measuring.choosing import HeldOut, split_title, unseen
 from image_transformer.messages import say
@@ -80,8 +80,6 @@ def set_up(config: Config, folder: RunFolder, init_from: str | Path | None, kind
     start = starting_point(folder, init_from, kind)
     with hosts.together():
         dataset = start.open(config.data)
-    for place in filter(None, (dataset.source, config.data.data_dir)):
-        require(place == as_text(place), f"The name {as_text(place)} is not UTF-8, so no run can store it. Rename it.")
     require(
         config.data.channels in (None, dataset.image_shape[2]), "data.channels must be that of the --init-from run."
     )

@@ -25,7 +25,8 @@ from image_transformer.training.metrics import read_metrics
 
 def report(run: Run, validation: HeldOut) -> None:
     show(f"Model:   {score(run, validation)}")
-    show(f"PNG:     {file_bits_per_dim(validation.images[:]['images'], 'png'):.4f} bits/dim on the same images")
+    png = file_bits_per_dim(validation.images[:]["images"], "png")
+    show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
     save_pictures(run, validation.images)
     show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {run.folder.path / 'samples.png'}")
 
