@@ -68,7 +68,7 @@ def read_chorales(path: Path) -> Corpus:
 
 
 def read_performances(folder: Path, files: list[tuple[str, Path]], stretch: bool, carve: bool) -> Corpus:
-    """Each file comes with its split, or "". Without one for validation, a tenth of the different pieces is held out."""
+    """Each file has its split, or "". Without one for validation, a tenth of the different pieces is held out."""
     notes = [performances.read(file) for _, file in files]
     pieces = [performances.encode(played) for played in notes]
     names = np.array([split or "train" for split, _ in files])
