@@ -24,11 +24,10 @@ from image_transformer.training.folder import TRIAL, RunFolder
 from image_transformer.training.metrics import MetricsWriter, has_tensorboard
 from image_transformer.training.state import State, initial_state, outline_state, scored_item
 from image_transformer.training.step import Step, loss_and_metric, step_that_fits
-from image_transformer.training.validating import EarlyStop, by_epochs, evenly_spaced
+from image_transformer.training.validating import EarlyStop, by_epochs, evenly_spaced, logged_steps
 from image_transformer.training.watching import Tally, require_finite, stop_requests
 from image_transformer.training.weights import Weights, describe, on_devices, split
 
-LOGGED_STEPS = 100  # about how many rows a run's metrics have
 LESS_MEMORY = (
     "A higher train.accumulation, model.rematerialise = true and train.shard_state = true all save memory and leave "
     "the result as it is. Otherwise, make the model or its examples smaller."
@@ -116,7 +115,7 @@ class Trainer:
     def loop(self, folder: RunFolder, state: State, notes: Notes, total: int) -> None:
         """`notes` are those of the checkpoint that it resumes from, if any."""
         config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
-        logged = validated | evenly_spaced(config.validations * math.ceil(LOGGED_STEPS / config.validations), total)
+        logged = logged_steps(validated, config.validations, total)
         tally, early = Tally(**notes.get("tally", {})), EarlyStop(**notes.get("early_stop", {}))
         # Steps that were asked for by number are all taken, unless they would undo a parent's learning.
         usual = self.check_epochs and (fine_tuning or not config.steps)

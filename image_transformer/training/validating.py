@@ -1,8 +1,9 @@
-"""When a run is validated, and when it stops early because it is learning its data by heart."""
+"""When a run is logged and validated, and when it stops early because it is learning its data by heart."""
 
 import math
 from dataclasses import dataclass
 
+LOGGED_STEPS = 100
 FEWEST_STEPS_APART = 5
 GROWTH = 0.2  # checks by epochs lie at least this share of the steps so far apart, so a long run has few
 MARGIN, PATIENCE = 0.005, 4  # a run stops after this many scores in a row that are this share worse than its best
@@ -18,6 +19,14 @@ def by_epochs(epoch: float, interval: float, last: int) -> set[int]:
     while (gap := epoch * math.ceil(max(GROWTH * step, FEWEST_STEPS_APART) / epoch)) < interval and step + gap < last:
         steps.add(round(step := step + gap))
     return steps
+
+
+def logged_steps(validated: set[int], validations: int, last: int) -> set[int]:
+    """About a hundred, and all that are validated. None lies so near a check by epochs that its mean would be noise."""
+    count = validations * math.ceil(LOGGED_STEPS / validations)
+    even = evenly_spaced(count, last)
+    checks = validated - even
+    return validated | {step for step in even if all(abs(step - check) >= last / count / 2 for check in checks)}
 
 
 @dataclass
