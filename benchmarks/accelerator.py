@@ -8,16 +8,21 @@ This process leaves the device alone: each check has one of its own, so that a c
 
 import argparse
 import json
+import math
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from benchmarks.report import Row, doc_rows
 from image_transformer.commands.options import Parser
@@ -28,13 +33,17 @@ from image_transformer.messages import say, show
 
 CHECKOUT = Path(__file__).parent.parent
 GRACE_SECONDS = 15  # for a stopped run to save
-PATIENCE = 10  # a check that takes this many times its seconds has hung
+PATIENCE = 10  # a check that takes this many times its seconds has hung, or five times more without bfloat16
 
 
 class Check(NamedTuple):
     name: str  # a function of checks.py, and after a colon any argument
     seconds: int  # a guess for an H100; for a resumable check, the least that is worth starting with
     needs: str = ""  # a library that the package does not require
+
+    @property
+    def file_name(self) -> str:
+        return self.name.replace(":", "-")
 
     @property
     def resumable(self) -> bool:
@@ -44,13 +53,17 @@ class Check(NamedTuple):
 FAMILIES = ["paper", "paper_2d", "paper_upscale_1d", "paper_upscale_2d", "paper_dmol", "paper_classes"]
 FAMILIES += ["fast_classes", "fast_upscale", "fast+float32", "fast+relative"]
 RECORDS = ["record_2min", "small_classes", "record_8min", "fast_classes", "fast_upscale"]
-LONG_RECORDS = ["record_1h", "paper", "augmented"]
+LATER_RECORDS = [
+    *(Check(f"record:cifar10_{name}", 120) for name in RECORDS),
+    Check("ingredients:cifar10_fast", 120),
+    *(Check(f"record:cifar10_{name}", 120) for name in ("record_1h", "paper", "augmented")),
+]
 DEVICE = Check("device", 30)
 CHECKS = [
     Check("kernels", 60),
     Check("causality", 60),
     Check("prove", 60),
-    Check("record:cifar10_fast", 240),
+    Check("record:cifar10_fast", 400),
     Check("peer", 200, "torch"),
     Check("speed:cifar10_paper", 150),
     Check("speed:cifar10_fast", 150),
@@ -59,9 +72,7 @@ CHECKS = [
     Check("other:music", 40, "mido"),
     Check("other:translation", 40, "sentencepiece"),
     Check("other:molecules", 30, "rdkit"),
-    *(Check(f"record:cifar10_{name}", 120) for name in RECORDS),
-    Check("ingredients:cifar10_fast", 120),
-    *(Check(f"record:cifar10_{name}", 120) for name in LONG_RECORDS),
+    *LATER_RECORDS,
 ]
 
 
@@ -76,49 +87,63 @@ class Report:
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.path} is not a report of this command. Name another --out.") from error
 
-    def add(self, row: Row) -> None:
+    def write(self) -> None:
         with self.writing:
-            self.rows[row["check"]] = row
-            rows = [self.rows[check.name] for check in (DEVICE, *CHECKS) if check.name in self.rows]
+            known = self.rows.copy()
+            rows = [known[check.name] for check in (DEVICE, *CHECKS) if check.name in known]
             write_whole(self.path, json.dumps(rows, indent=2) + "\n")
             write_whole(self.folder / "report.md", doc_rows(rows))
+
+    def add(self, row: Row) -> None:
+        self.rows[row["check"]] = row
+        self.write()
         outcome = "ok" if row["ok"] else f"FAILED: {row.get('error', 'its figures are in the report')}"
         say(f"{row['check']:36} {row['check_seconds']:5.0f} s  {outcome}")
 
 
-def run(check: Check, args: argparse.Namespace, deadline: float, rehearsal: bool = False) -> Row | None:
-    """The check's row, or nothing if it was stopped at the deadline and can resume."""
-    start, log = time.monotonic(), args.out / "logs" / f"{check.name.replace(':', '-')}.log"
-    command = [sys.executable, "-m", "benchmarks.checks", check.name, "--data", args.data, "--out", args.out]
-    command += ["--peer-python", args.peer_python or sys.executable] + ["--rehearsal"] * rehearsal
-    # A cache of the report's own spares the checks each other's programs, and flatters no compilation time.
-    settings = {"JAX_COMPILATION_CACHE_DIR": str(args.out / "compiled"), "PYTHONUNBUFFERED": "1"}
-    settings["PYTHONPATH"] = os.pathsep.join(filter(None, (str(CHECKOUT), os.environ.get("PYTHONPATH"))))
-    limit = min(deadline - start - GRACE_SECONDS, float("inf") if check.resumable else PATIENCE * check.seconds)
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=os.environ | settings) as process,
-    ):
-        try:
-            printed = process.communicate(timeout=limit)[0]
-            last_words = (log.read_text(errors="replace").strip() or "nothing").splitlines()[-1][:300]
-            figures = {"ok": False, "error": f"exit status {process.returncode}: {last_words} See {log}."}
-            if not process.returncode:
-                figures = json.loads(printed.splitlines()[-1], parse_constant=lambda _: None)  # JSON has no NaN
-        except subprocess.TimeoutExpired:
-            stop(process)
-            if check.resumable:
-                return None
-            figures = {"ok": False, "error": f"stopped after {limit:.0f} s. See {log}."}
+def run(check: Check, args: argparse.Namespace, deadline: float, device: Row) -> Row | None:
+    """The check's row, or nothing if the deadline came first."""
+    start, log = time.monotonic(), args.out / "logs" / f"{check.file_name}.log"
+    command = [sys.executable, "-m", "benchmarks.checks", check.name, "--data", args.data]
+    command += ["--out", args.out / "runs" / check.file_name, "--peer-python", args.peer_python or sys.executable]
+    command += ["--rehearsal"] * device.get("rehearsal", False)
+    patience = PATIENCE * check.seconds * (5 if device.get("precision") == "float32" else 1)
+    left, hung = deadline - start - GRACE_SECONDS, math.inf if check.resumable else patience
+    with TemporaryDirectory() as empty, log.open("w") as errors:
+        # Checks share their compiled programs, except where that would flatter a compilation's time.
+        timed = check.name.startswith(("record", "speed")) and not device["rehearsal"]
+        settings = {"JAX_COMPILATION_CACHE_DIR": empty if timed else str(args.out / "compiled")}
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, (str(CHECKOUT), os.environ.get("PYTHONPATH"))))
+        with started(command, errors, os.environ | settings) as process:
+            try:
+                printed = process.communicate(timeout=min(left, hung))[0]
+            except subprocess.TimeoutExpired:
+                printed = None
+    if printed is None:
+        if left < hung:
+            return None
+        figures = {"ok": False, "error": f"it was stopped after {hung:.0f} s. See {log}."}
+    elif process.returncode:
+        last_words = (log.read_text(errors="replace").strip() or "nothing").splitlines()[-1][:300]
+        figures = {"ok": False, "error": f"exit status {process.returncode}: {last_words} See {log}."}
+    else:
+        unfit: list[str] = []  # JSON has no NaN, so each becomes null
+        figures = json.loads(printed.splitlines()[-1], parse_constant=unfit.append)
+        figures |= {"ok": False, "error": f"a figure is {unfit[0]}."} if unfit else {}
     return {"check": check.name, **figures, "check_seconds": round(time.monotonic() - start, 1)}
 
 
-def stop(process: subprocess.Popen) -> None:
-    process.terminate()
+@contextmanager
+def started(command: list, errors: IO[str], environment: dict[str, str]) -> Iterator[subprocess.Popen]:
+    """Afterwards, neither the process nor any child of it is left to hold the device."""
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment, process_group=0)
     try:
-        process.wait(GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
+        yield process
+    finally:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.communicate(timeout=GRACE_SECONDS)
 
 
 def wanted(args: argparse.Namespace) -> list[Check]:
@@ -141,7 +166,7 @@ def check_all(args: argparse.Namespace) -> None:
     deadline, checks, report = time.monotonic() + 60 * args.minutes, wanted(args), Report(args.out)
     (args.out / "logs").mkdir(parents=True, exist_ok=True)
 
-    device = run(DEVICE, args, deadline) or {}
+    device = run(DEVICE, args, deadline, {}) or {"error": "the minutes ran out."}
     require("device" in device, f"No check can run: {device.get('error')}")
     before = report.rows.get(DEVICE.name, device)["device"]
     require(before == device["device"], f"{report.path} is of {before}, not {device['device']}. Name another --out.")
@@ -150,14 +175,22 @@ def check_all(args: argparse.Namespace) -> None:
     report.add(device)
 
     def attempt(check: Check) -> None:
-        has_time = deadline - time.monotonic() - GRACE_SECONDS > (1 if rehearsal else check.seconds)
-        if has_time and (row := run(check, args, deadline, rehearsal)):
-            report.add(row)
+        if deadline - time.monotonic() - GRACE_SECONDS > (1 if rehearsal else check.seconds):
+            if report.rows.pop(check.name, None):  # what failed starts afresh, or it would score the same weights
+                shutil.rmtree(args.out / "runs" / check.file_name, ignore_errors=True)
+                report.write()
+            if row := run(check, args, deadline, device):
+                report.add(row)
 
-    # What failed before comes last, so that it cannot keep the others from their turn.
-    failed = [check for check in checks if not report.rows.get(check.name, {"ok": True})["ok"]]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4) if rehearsal else 1) as pool:
-        list(pool.map(attempt, [check for check in checks if check.name not in report.rows] + failed))
+    # What failed before waits for the other short checks, but not for the later records, which may take every minute.
+    due = [check for check in checks if not report.rows.get(check.name, {"ok": False})["ok"]]
+    due.sort(key=lambda check: 1 if check.name in report.rows else 2 * (check in LATER_RECORDS))
+    if rehearsal:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            list(pool.map(attempt, due))
+    else:
+        for check in due:
+            attempt(check)
 
     show((args.out / "report.md").read_text(encoding="utf-8"))
     if left := [check.name for check in checks if check.name not in report.rows]:
@@ -179,4 +212,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running check is stopped too
     main()

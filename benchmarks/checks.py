@@ -29,6 +29,7 @@ from image_transformer.batching import Arrays
 from image_transformer.config import DataConfig
 from image_transformer.config_file import Settings, replace
 from image_transformer.data.loading import open_dataset
+from image_transformer.errors import require
 from image_transformer.files import replacing
 from image_transformer.layers.kernels.choice import whole_attention
 from image_transformer.layers.kernels.cudnn import fused_attention
@@ -41,7 +42,7 @@ from image_transformer.training.state import initial_state
 from image_transformer.training.step import step_that_fits
 from image_transformer.training.weights import arithmetic, build, on_devices, split
 
-TARGET_BITS, TARGET_SECONDS = 2.90, 240  # of cifar10_fast, compilation included
+TARGET_BITS, TARGET_SECONDS = 2.90, 240  # of cifar10_fast on an H100, compilation included
 LEAST_GAIN = 0.25  # bits/dim over the untrained model, for a family's short run
 MOST_BITS = 7.5  # likewise; a histogram of the grey levels, which needs no context, does not get this low
 VARIANTS: dict[str, Settings] = {
@@ -68,6 +69,8 @@ class Checks:
 
     def device(self) -> Row:
         """Also that float32 means float32, and that the data opens."""
+        if Path("/dev/nvidia0").exists() and jax.config.values["jax_platforms"] != "cpu":
+            require(devices.platform() != "cpu", "JAX does not see the GPU. Install jax[cuda13] and its driver.")
         left, right = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
         with devices.matmul_precision("float32"):
             error = float(np.abs(jnp.matmul(left, right) - left.astype(float) @ right).max())
@@ -85,11 +88,14 @@ class Checks:
     def kernels(self) -> Row:
         """The device's attention kernel against dense attention, forward and backward."""
         kernel = partial(fused_attention, implementation="xla") if self.rehearsal else whole_attention
-        cases = SMALL_CASES | ({} if self.rehearsal else FULL_CASES)
-        dtype = devices.compute_dtype("mixed")
-        errors = {name: relative_error(kernel, case, dtype) for name, case in cases.items()}
-        tolerance = 0.03 if dtype == jnp.bfloat16 else 1e-3
-        return {"ok": all(error < tolerance for error in errors.values()), "precision": dtype.name, "errors": errors}
+        dtype, errors, refusals = devices.compute_dtype("mixed"), {}, {}
+        for name, case in (({} if self.rehearsal else FULL_CASES) | SMALL_CASES).items():
+            try:
+                errors[name] = relative_error(kernel, case, dtype)
+            except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:  # the others still count
+                refusals[name] = str(error)[:500]
+        ok = not refusals and all(error < (0.03 if dtype == jnp.bfloat16 else 1e-3) for error in errors.values())
+        return {"ok": ok, "precision": dtype.name, "errors": errors, "refusals": refusals}
 
     def causality(self) -> Row:
         """With random weights, changing an image from some value on changes no distribution up to that value's."""
@@ -124,7 +130,7 @@ class Checks:
         """The main job: train an experiment as it is, sample, and score the test set."""
         headline = name == "cifar10_fast"
         config = self.config(name, {"train.steps": 2} if self.rehearsal and not headline else {})
-        run = it.train(config, self.out / "runs" / name)
+        run = it.train(config, self.out / "run")
         score = it.evaluate(run, unconditional="any" in run.label_names, prove_images=16 if headline else None)
         record, seconds = run.folder.record, run.metrics[-1]["seconds"]
         row = {"ok": np.isfinite(score.bits_per_dim).item(), "steps": record["steps"], "training_seconds": seconds}
@@ -133,12 +139,13 @@ class Checks:
             in_time = seconds + record["compile_seconds"] <= TARGET_SECONDS
             row["target_met"] = score.bits_per_dim <= TARGET_BITS and in_time
             row["rounding_bits_per_dim"] = self.rounding(run, None, 256)
-            row["ok"] = row["ok"] and score.proof.proof_holds and (row["target_met"] or self.rehearsal)
+            binding = any(card in devices.describe() for card in ("H100", "H200"))
+            row["ok"] = row["ok"] and score.proof.proof_holds and (row["target_met"] or not binding)
         return row
 
     def family(self, name: str, changes: Settings | None = None) -> Row:
-        """A short run at full size must learn, and must find its own samples likelier than noise."""
-        own, folder = self.config(name, {}), self.out / "runs" / f"short-{name}"
+        """A short run at full size must learn, and its samples must cost the bits that its entropy predicts."""
+        own, folder = self.config(name, {}), self.out / "run"
         short: Settings = {"train.steps": 150, "train.validations": 1, "train.validation_images": 64}
         if own.optimizer.schedule == "inverse_sqrt" and not self.rehearsal:  # its peak is for after a long warm-up
             short |= {"optimizer.learning_rate": 2e-4, "optimizer.warmup_steps": 20}
@@ -149,11 +156,18 @@ class Checks:
         given: dict[str, Any] = it.examples(run, 16, split="validation")
         untrained, trained = it.Run(fresh, own, run.folder, 0, run.classes).bits(**given), run.bits(**given)
         count = len(given.pop("images"))
-        sampled = run.bits(run.sample(count, **given), **given)
+        samples = run.sample(count, **given)
+        log_probs = run.log_probs(samples, **given).astype(float)
+        sampled = -np.take_along_axis(log_probs, samples[..., None].astype(int), -1)[..., 0] / np.log(2)
+        entropy = -(np.exp(log_probs) * log_probs).sum(-1) / np.log(2)
+        # Decoding and the whole pass agree only if the difference is noise.
+        surprise, noise = (sampled - entropy).mean(), (sampled - entropy).std() / np.sqrt(sampled.size)
         bits = {"untrained": untrained.mean(), "trained": trained.mean(), "sampled": sampled.mean()}
+        learned = bits["trained"] < min(bits["untrained"] - LEAST_GAIN, MOST_BITS)
         examples = (own.train.steps or 0) * own.train.batch_size
         return {
-            "ok": bool(bits["trained"] < min(bits["untrained"] - LEAST_GAIN, MOST_BITS) and bits["sampled"] < 8),
+            "ok": bool(learned and abs(surprise) < 0.01 + 5 * noise),
+            "sampled_less_entropy": surprise,
             "bits_per_dim": {key: float(value) for key, value in bits.items()},
             **{key: getattr(forecast, key) for key in ("precision", "attention", "images_per_s", "peak_memory_mb")},
             "whole_run_seconds": examples / forecast.images_per_s or 60 * own.train.minutes,
@@ -190,8 +204,11 @@ class Checks:
 
     def ingredients(self, name: str) -> Row:
         configs = one_change_each(self.config(name, {}), minutes=0.005 if self.rehearsal else 0.5)
-        trials = it.sweep(dict(list(configs.items())[: 1 if self.rehearsal else None]), self.out / "runs/ingredients")
-        return {"ok": np.isfinite(trials[0].scores[0]).item(), "changes": [trial.cells() for trial in trials]}
+        trials = it.sweep(dict(list(configs.items())[: 1 if self.rehearsal else None]), self.out / "sweep")
+        return {
+            "ok": all(trial.ends for trial in trials if trial.name == "as_it_is"),
+            "changes": [trial.cells() for trial in trials],
+        }
 
     def config(self, name: str, settings: Settings) -> it.Config:
         """Of a file under experiments/, with any variant after a plus sign."""
@@ -206,6 +223,7 @@ class Checks:
     def tiny_data(self) -> Path:
         """A corner of a few of the images."""
         if not (path := self.out / "tiny.npz").exists():
+            self.out.mkdir(parents=True, exist_ok=True)
             arrays: Arrays = {}
             for name, images in open_dataset(DataConfig(self.data)).splits().items():
                 few = images.spread(512 if name == "train" else 16)[:]

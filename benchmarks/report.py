@@ -27,6 +27,7 @@ def doc_rows(rows: list[Row]) -> str:
 
     def speeds() -> Cells:
         peer = {(own["job"], own["batch"]): own["images_per_s"] for _, row in of("peer") for own in row["rates"]}
+        peer = peer if device.startswith("1 x") else {}  # it uses only one
         for name, row in of("speed"):
             for job, batch, rate in ((own["job"], own["batch"], own["images_per_s"]) for own in row["rates"]):
                 theirs = [f"{(their := peer_rate(peer, job, batch)):,.2f}", f"{rate / their:.2f}"] if peer else ["", ""]

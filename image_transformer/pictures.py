@@ -29,6 +29,7 @@ SHEETS: dict[str, tuple[float, dict[str, Any]]] = {".jpg": JPEG, ".jpeg": JPEG, 
 SHEETS |= {".png": (math.inf, {}), ".bmp": (math.inf, {}), ".webp": (15_000, {"lossless": True})}
 ARRAYS = (".npy", ".npz")
 OTHER_FILES = {".gz", ".tgz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".hdf5", ".parquet", ".safetensors", ".jxl"}
+OTHER_FILES |= {".zst", ".xz", ".bz2", ".7z", ".rar", ".ckpt", ".jsonl", ".arrow", ".tfrecord", ".exr", ".mkv", ".dat"}
 
 
 class Beside(NamedTuple):

@@ -1,12 +1,15 @@
 """.npy and .npz files, and the CIFAR-10 binary release."""
 
 import tarfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from tiny import class_names, noise, opened, pixels
 
 from image_transformer import UserError
+from image_transformer.config import DataConfig
+from image_transformer.data.loading import open_dataset
 
 IMAGES = noise(6, (5, 7, 3))
 
@@ -159,3 +162,39 @@ def test_the_python_release_points_to_the_binary_one(tmp_path):
     for path in (folder, tmp_path, folder / "data_batch_1", pack(folder, tmp_path / "renamed.tgz")):
         with pytest.raises(UserError, match=r"cifar-10-binary\.tar\.gz"):
             opened(path)
+
+
+def test_the_key_that_names_images_wins(tmp_path):
+    arrays = {"images": noise(4), "raw": noise(4, (8, 8, 3)), "files": np.array(list("abcd"))}
+    np.savez(tmp_path / "a.npz", **{f"{split}_{key}": x for split in ("train", "test") for key, x in arrays.items()})
+    np.testing.assert_array_equal(pixels(opened(tmp_path / "a.npz").given["test"]), noise(4))
+
+
+@pytest.mark.parametrize(
+    ("key", "array", "refused"),
+    [
+        ("role", np.array(["train", "train", "test", "test"]), True),
+        ("is_test", np.arange(4) > 2, True),
+        ("train_mean", np.ones(3), False),
+        ("valid_mask", np.ones((4, 4, 6), bool), False),
+    ],
+)
+def test_a_column_of_splits_is_known_by_its_content(tmp_path, key, array, refused):
+    np.savez(tmp_path / "a.npz", images=noise(4), **{key: array})
+    with pytest.raises(UserError, match="tells its splits apart") if refused else nullcontext():
+        assert len(opened(tmp_path / "a.npz").first) == 4
+
+
+def test_a_run_knows_its_deep_pictures_in_any_company(tmp_path):
+    deep = np.random.default_rng(0).integers(0, 4096, (6, 4, 4, 1), np.uint16)
+    deep[0] *= 16
+    np.save(tmp_path / "all.npy", deep)
+    np.save(tmp_path / "dark.npy", np.concatenate([deep[1:], deep[1:2, ::-1]]))
+    dark = open_dataset(DataConfig(str(tmp_path / "dark.npy")), relit=True).first
+    assert dark.among(opened(tmp_path / "all.npy").first.marks).tolist() == [True] * 5 + [False]
+
+
+def test_splits_of_floats_keep_their_own_scales(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=noise(9) / 255, x_test=noise(9) / 127.5 - 1)
+    for split in opened(tmp_path / "a.npz").given.values():
+        np.testing.assert_array_equal(pixels(split), noise(9))

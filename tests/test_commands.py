@@ -65,7 +65,6 @@ def test_a_sheet_enlarges_without_smoothing(channels):
         ("sample RUN --out a.png --label cat", "not class-conditional"),
         ("sample RUN --out a.png --guidance 2", "label_dropout"),
         ("upscale RUN a.png --out b.png", "not a super-resolution model"),
-        ("complete RUN a.png --keep-rows 1 --out a.png", "would overwrite"),
         ("sample RUN --out a.png -n 0", "at least 1"),
         ("sample RUN --out a.png --temperature 1 -1", "temperature"),
     ],

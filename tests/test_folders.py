@@ -155,7 +155,7 @@ def test_names_that_plainly_mean_splits_are_splits(tmp_path, layout):
     "folders",
     [
         "tractor train",
-        "bullet_train test_tube",
+        "bullet_train lake test_tube",
         "bullet_train contest test_tube train trainer valley",
         "bus_photos train_photos",
         "road runway test_track train_track",
@@ -334,3 +334,25 @@ def test_zeros_and_ones_are_black_and_white_whatever_the_type(tmp_path, dtype):
 def test_one_very_dark_picture_among_others_stays_dark(tmp_path):
     images = write_pictures(tmp_path, ["train/1.png", "train/2.png", "test/1.png"], [RGB // 128, RGB, RGB // 128])
     np.testing.assert_array_equal(read_images(tmp_path, 6), images)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train_augmented/cats", "train_augmented/dogs", "test_clean/cats", "notes"],
+        ["train", "test_real"],
+        ["cars_train", "cars_test", "cars_extra", "previews"],
+    ],
+    ids=str,
+)
+def test_folders_that_may_be_splits_or_classes_are_refused(tmp_path, folders):
+    write_pictures(tmp_path, [f"{folder}/a.png" for folder in folders])
+    with pytest.raises(UserError, match="may be splits or classes"):
+        opened(tmp_path)
+
+
+def test_classes_named_like_a_split_or_a_filler_stay_classes(tmp_path):
+    write_pictures(tmp_path, [f"{name}/a.png" for name in ("a/cat", "a/dog", "a/Test 1")])
+    assert opened(tmp_path / "a").classes == ("Test 1", "cat", "dog")
+    write_pictures(tmp_path, [f"{name}/a.png" for name in ("b/train/new", "b/train/old", "b/test/new")])
+    assert class_names(opened(tmp_path / "b").given["test"]) == ["new"]

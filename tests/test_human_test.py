@@ -86,5 +86,5 @@ def test_the_real_picture_is_on_either_side(run, data, tmp_path):
     assert 2 <= sum(sides) <= 9
     reals = {np.hsplit(pair, 2)[side].tobytes() for pair, side in zip(pairs, sides, strict=True)}
     assert reals == {image.tobytes() for image in np.load(data / "test.npz")["image"]}
-    with pytest.raises(SystemExit, match="needs 12 real images, and there are 11"):
+    with pytest.raises(SystemExit, match="needs 12 real images, and has 11"):
         call("human-test", run.folder.path, "--out", tmp_path / "test.html", "--pairs", 6)

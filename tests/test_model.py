@@ -95,7 +95,7 @@ def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     state, step = initial_state(weights, train, optimizer), make_step(graph, weights, train, optimizer)
     steps = 2000 if config.model.distribution == "dmol" else 800  # its scales start a hundred times too wide
     for number in range(steps):
-        state, loss = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
+        state, (loss, _) = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
 
     run = it.Run(nnx.merge(graph, state["weights"]), config, RunFolder(""), steps, CLASSES)
     given = {"none": {}, "class": {"labels": labels}, "small_image": {"sources": shrink(images, 2)}}[conditioning]

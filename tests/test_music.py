@@ -132,6 +132,8 @@ def test_folders_that_mean_splits_are_splits(tmp_path):
     for pitch, name in enumerate(["training_set/a", "training_set/b", "test_set/a"], 60):
         save(tmp_path / f"{name}.mid", note(0, 9, pitch))
     assert [piece[1] for piece in read_corpus(str(tmp_path)).splits["test"]] == [62]
+    save(tmp_path / "test_hard/a.mid", note(0, 9, 70))
+    assert sum(map(len, read_corpus(str(tmp_path)).splits.values())) == 3
     assert "test" not in read_corpus(str(tmp_path), legacy=True).splits
 
 

@@ -46,6 +46,7 @@ def project(run, tmp_path, monkeypatch):
         ("sample mine --out album/dogs/new.png", "the data at"),
         ("sample mine --out album/c.png", "the data at"),
         ("complete parent album --keep-rows 1 --out album/new.png", "the data at"),
+        ("complete parent album/c.png --keep-rows 1 --out album/c.png", "the data at"),
         ("plot parent mine --out pictures/curve.png", "the data at"),
         ("human-test mine --out pictures/test.html", "the data at"),
         ("sample mine --out parent/training_hashes.npy", "part of the run"),
@@ -63,6 +64,19 @@ def test_it_is_refused_and_nothing_changes(project, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         call(*arguments.split())
     assert contents(project) == before
+
+
+def test_data_that_moved_with_its_run_is_still_its_data(project):
+    (project / "elsewhere").mkdir()
+    for name in ("mine.npy", "parent"):
+        shutil.move(name, "elsewhere")
+    with pytest.raises(SystemExit, match="the data at"):
+        call("sample", "elsewhere/parent", "--out", "elsewhere/mine.npy")
+
+
+def test_another_runs_data_is_kept_too(run, data):
+    with pytest.raises(SystemExit, match="the data at"):
+        call("sample", "pretrained", "--out", data / "train.npz")
 
 
 def test_a_run_inside_its_data_takes_outputs_but_follows_no_link(project):

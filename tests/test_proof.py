@@ -55,4 +55,4 @@ def test_evaluate_prints_the_proof_and_fails_with_it(run, data, capsys, monkeypa
     monkeypatch.setattr(Codec, "decompress", lambda self, stream: images + 1)
     with pytest.raises(SystemExit, match="The proof fails"):
         call("evaluate", run.folder.path, "--prove", 5)
-    assert "do not decode" in capsys.readouterr().out
+    assert "decoding fails" in capsys.readouterr().out

@@ -49,7 +49,7 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
     files = sorted(Path(source).glob("[!.]*.[cC][sS][vV]")) if Path(source).is_dir() else [Path(source)]
     require(len(files) == 1 and files[0].is_file(), f"{source} must be a CSV file, or a folder with one.")
     path, smiles, graphs, values = files[0], [], [], []
-    (_, header), *rows = rows_from_header(path, smiles_column)
+    delimiter, ((_, header), *rows) = rows_from_header(path, smiles_column)
     require(rows, f"{path} has no molecules below its header.")
     own = column(header, smiles_column, path)
     if target == "":
@@ -58,7 +58,8 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
         require(len(others) == 1, f"Name the column to predict with --target. {path} has: {', '.join(header)}.")
         target = others[0]
     measured = None if target is None else column(header, target, path)
-    comma = measured is not None and has_decimal_commas([row[measured] for _, row in rows if len(row) == len(header)])
+    cells = [row[measured] for _, row in rows if measured is not None and len(row) == len(header)]
+    comma = has_decimal_commas(cells, delimiter)
     for line, row in rows:
         try:
             require(len(row) == len(header), f"it has {counted(len(row), 'cell')}, and the header {len(header)}")
@@ -70,15 +71,15 @@ def read_table(source: str | Path, smiles_column: str, target: str | None = None
     return Table(smiles, graphs, np.array(values), "" if measured is None else header[measured])
 
 
-def rows_from_header(path: Path, name: str) -> list[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line. The header is the first with this name, and shows the delimiter."""
+def rows_from_header(path: Path, name: str) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The delimiter, and each row that is not blank, with its line. The header is the first with this name."""
     text = text_of(path.read_bytes(), path)
     for delimiter in ",;\t":
         cells = (cell.strip(' "') for line in text.lower().splitlines() for cell in line.split(delimiter))
         if name.lower() in cells:
             rows = numbered_rows(text, delimiter, path)
             if found := list(dropwhile(lambda row: name.lower() not in map(str.lower, row[1]), rows)):
-                return found
+                return delimiter, found
     raise UserError(f"{path} has no column named {name}. Name the SMILES column with --smiles.")
 
 
@@ -100,10 +101,14 @@ def column(header: list[str], name: str, path: Path) -> int:
     return places[0]
 
 
-def has_decimal_commas(cells: list[str]) -> bool:
-    """Whether a column's commas can only be decimal ones: it has no points, and some comma marks no thousands."""
+def has_decimal_commas(cells: list[str], delimiter: str) -> bool:
+    """Whether a column's commas can only be decimal ones: it has no points, and some comma marks no thousands.
+
+    Semicolons are what spreadsheets write where the comma is decimal, so there a comma in every cell settles it too.
+    """
     with_comma = [cell for cell in cells if "," in cell]
-    return not any("." in cell for cell in cells) and not all(map(THOUSANDS.fullmatch, with_comma))
+    plain = not all(map(THOUSANDS.fullmatch, with_comma)) or (delimiter == ";" and with_comma == cells)
+    return plain and not any("." in cell for cell in cells)
 
 
 def number(cell: str, name: str, decimal_comma: bool) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from experiments.music import chorales, performances
 from experiments.runs import digests
 from image_transformer.data.folders import files_in, require_no_buried_splits
-from image_transformer.data.names import SPLIT_NAMES, exact_splits, splits_among
+from image_transformer.data.names import SPLIT_NAMES, SPLIT_WORDS, exact_splits, listed, split_word, splits_among
 from image_transformer.errors import UserError, require
 from image_transformer.messages import counted, say
 
@@ -43,6 +43,10 @@ def read_corpus(source: str, stretch: bool = False, carve: bool = True, legacy: 
             require_no_buried_splits(path if path.is_dir() else path.parent, [file for _, file in midi])
         found = (exact_splits if legacy else splits_among)(sorted({top for top, _ in midi}))
         splits = {top: split for split, tops in found.items() for top in tops}
+        unclaimed = {top for top, _ in midi if SPLIT_WORDS.get(split_word(top)[0], "train") != "train"} - splits.keys()
+        if unclaimed and not legacy:
+            say(f"These folders of {path} look like held-out data, and are left out: {listed(sorted(unclaimed))}.")
+            midi = [(top, file) for top, file in midi if top not in unclaimed]
         return read_performances(path, [(splits.get(top, ""), file) for top, file in midi], stretch, carve)
     require(len(tables) == 1, f"{path} must hold MIDI files, or one JSON file of chorales; it has {len(tables)}.")
     return read_chorales(tables[0])

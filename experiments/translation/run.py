@@ -131,6 +131,10 @@ class TranslationRun(StoredRun[Config]):
         return [found[number] for number in range(len(sources))]
 
     def evaluate(self, split: str = "test", data: str | None = None, search: Search = USUAL) -> dict[str, Any]:
+        if not data and self.config.data.source.startswith("tfds:"):
+            from image_transformer.data.tfds import require_at_hand  # slow to import
+
+            require_at_hand(self.config.data.source, self.config.data.data_dir)
         pairs = Corpus(replace(self.config.data, source=data or self.config.data.source)).read(split)
         require(pairs, f"The {split} split is empty.")
         if not split.lower().startswith("train"):

@@ -10,6 +10,7 @@ from image_transformer.data.folders import is_run
 from image_transformer.errors import UserError, require
 from image_transformer.files import in_a_bucket
 from image_transformer.training.folder import STORED, RunFolder
+from image_transformer.training.known_data import known_data
 
 
 def require_harmless(out: Path, runs: Iterable[RunFolder], data: Iterable[str | Path | None] = ()) -> None:
@@ -21,12 +22,11 @@ def require_harmless(out: Path, runs: Iterable[RunFolder], data: Iterable[str | 
             linked = top == ".." and ".." not in out.parts
             require(not linked, f"--out {out} leads out of the run {folder} by a symbolic link. Choose another.")
             require(top not in STORED, f"--out {out} is part of the run {folder}. Choose another.")
-    sources = {source for run in runs for source in sources_of(run)} | {str(source) for source in data if source}
-    for source in sorted(sources - {"photos"}):
-        require(
-            not any(reaches(place, written) for place in real_places(Path(source).expanduser())),
-            f"--out {out} would overwrite or add to the data at {source}. Choose one outside it.",
-        )
+    own = {source for run in runs for source in sources_of(run)} | {str(source) for source in data if source}
+    met = [name for name in own - {"photos"} if any(reaches(place, written) for place in real_places(Path(name)))]
+    met += [name for run, name in known_data() if name != "photos" and reaches(Path(name), written) and is_run(run)]
+    if met:
+        raise UserError(f"--out {out} would overwrite or add to the data at {min(met)}. Choose one outside it.")
 
 
 def sources_of(run: RunFolder) -> Iterator[str]:
@@ -35,15 +35,25 @@ def sources_of(run: RunFolder) -> Iterator[str]:
     with suppress(UserError, OSError):
         while run.absolute_path not in seen:
             seen.add(run.absolute_path)
-            yield str(read_toml(run.config_file).get("data.source", "photos"))
+            yield (source := str(read_toml(run.config_file).get("data.source", "photos")))
+            yield from map(str, moved_along(Path(source), run.absolute_path))
             if not (parent := run.record.get("init_from")) or in_a_bucket(parent):
                 return
             run = RunFolder(parent)
 
 
+def moved_along(source: Path, run: Path) -> list[Path]:
+    """Where data that is gone would lie if it had moved with its run, in a folder not far above that."""
+    if not source.is_absolute() or source.exists():
+        return []
+    tails = [Path(*source.parts[start:]) for start in range(1, len(source.parts))]
+    places = (above / tail for above in (run, *run.parents[:-1])[:4] for tail in tails)
+    return [place for place in places if place not in run.parents]
+
+
 def real_places(source: Path) -> Iterator[Path]:
     """Where the data really lies: the path itself, and whatever the links in it point to."""
-    seen, waiting = set[Path](), [source]
+    seen, waiting = set[Path](), [source.expanduser()]
     while waiting:
         if (place := Path(os.path.realpath(waiting.pop()))) not in seen and place.exists():
             seen.add(place)
@@ -77,4 +87,4 @@ def is_passed_over(path: Path) -> bool:
 
 
 def is_same(first: Path, second: Path) -> bool:
-    return second.exists() and first.samefile(second)
+    return os.path.exists(first) and os.path.exists(second) and first.samefile(second)  # noqa: PTH110, as it never raises

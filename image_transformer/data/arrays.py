@@ -52,13 +52,17 @@ def sort_keys(keys: list[str], legacy: bool) -> dict[str, dict[str, str]]:
             split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
             by_split[split]["_".join(word for word in words if word not in SPLIT_NAMES) or "images"] = key
         return by_split
-    parsed = {key: split_word(key) for key in sorted(keys, key=len)}
+    # A key that names images, such as train_images, has a better claim than train_raw.
+    vague = {key for key in keys if (rest := split_word(key)[1]) and set(rest).isdisjoint(IMAGE_KEYS)}
+    parsed = {key: split_word(key) for key in sorted(keys, key=lambda key: (key in vague, len(key)))}
     found = splits_among(sorted({word for word, _ in parsed.values()} | {"train"}))
     split_of = {word: split for split, words in found.items() for word in words} | SPLIT_WORDS
     for key, (word, rest) in parsed.items():
         if word in split_of:
             said = [other for other in rest if other not in FILLERS] or [other for other in rest if other in IMAGE_KEYS]
-            by_split[split_of[word]].setdefault("_".join(said[:1] if set(said) <= FILLERS else said) or "images", key)
+            meaning = "_".join(said[:1] if set(said) <= FILLERS else said)
+            if meaning or not by_split[split_of[word]].keys() & {*IMAGE_KEYS}:
+                by_split[split_of[word]].setdefault(meaning or "images", key)
         else:
             by_split["all"][re.sub(r"[\-/ ]", "_", key.lower())] = key
     return by_split
@@ -84,14 +88,31 @@ def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool,
             unused -= {images_key, labels, classes}
     require(sources, f"{path} has the arrays {listed(keys)}. Name the images `image`, or `x_train` and `x_test`.")
     require(len(sources) == 1 or "all" not in sources, f"{path} has images both with and without a split's name.")
-    sorting = [key for key in sorted(unused) if split_word(key)[0] in SPLIT_WORDS or key.lower() in ("split", "splits")]
+    pooled = alone and "all" in sources and not legacy
+    sorting = [key for key in sorted(unused) if pooled and tells_splits(archive, key, sources["all"].count)]
     require(
-        legacy or not (alone and "all" in sources and sorting),
+        not sorting,
         f"{path} tells its splits apart by {listed(sorting)}. Save each split's images, as `x_train` and `x_test`.",
     )
     if unused:
         say(f"These arrays of {path} are not used: {listed(sorted(unused))}.")
     return sources
+
+
+def tells_splits(archive: zipfile.ZipFile, key: str, count: int) -> bool:
+    """Whether an array is a column of splits, or a split's indices or mask."""
+    if archive.getinfo(f"{key}.npy").file_size > 256 * count + 1024:
+        return False
+    try:
+        column = np.lib.format.read_array(archive.open(f"{key}.npy"))
+    except ValueError:  # it holds objects, so only its name can tell
+        column = np.arange(count)
+    if column.ndim != 1:
+        return False
+    if column.dtype.kind in "US" and len(column) == count:
+        return len(splits_among(list(map(as_text, np.unique(column).tolist())))) > 1
+    named = split_word(key)[0] in SPLIT_WORDS or key.lower() in ("split", "splits", "subset", "partition")
+    return named and column.dtype.kind in "biu" and bool((column < max(count, 3)).all())
 
 
 def mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, stamp: str) -> np.ndarray:

@@ -29,7 +29,7 @@ class Split:
     hashes: np.ndarray  # uint64 [count], of each picture's pixels as read, before it is resized or cut up
     labels: np.ndarray  # int32 [count]: a place in `classes`, or -1
     regions: np.ndarray  # uint8 [count]: the part of its picture that a patch is from
-    aliases: np.ndarray  # uint64 [count, ALIASES], or [count, 0] where no legacy run is concerned
+    aliases: np.ndarray  # uint64 [count, any number]: other hashes by which a stored run may know each picture
     classes: tuple[str, ...] = ()
     file: WatchedFile | None = None
     patches: bool = False
@@ -69,9 +69,10 @@ class Split:
 
     def among(self, marks: np.ndarray) -> np.ndarray:
         """Which images may share pixels with those that have these marks."""
-        found = np.isin(self.hashes, marks) | np.isin(self.aliases, marks).any(1)
+        known = np.column_stack([self.hashes, self.aliases])
+        found = np.asarray(np.isin(known, marks).any(1))
         for region in REGIONS.values():
-            found |= np.isin(self.regions, (0, region)) & np.isin(self.hashes + np.uint64(region), marks)
+            found |= np.isin(self.regions, (0, region)) & np.isin(known + np.uint64(region), marks).any(1)
         return found
 
     def spread(self, count: int) -> "Split":

@@ -1,11 +1,21 @@
 """From the name of some data to its splits as they are stored."""
 
+from itertools import product
 from pathlib import Path
 
 from image_transformer.config import DataConfig
 from image_transformer.data import cifar, folders
 from image_transformer.data.arrays import LABEL_KEYS, read_arrays
-from image_transformer.data.names import FILLERS, SPLITS, exact_splits, listed, split_word, splits_among
+from image_transformer.data.names import (
+    FILLERS,
+    SPLIT_WORDS,
+    SPLITS,
+    exact_splits,
+    listed,
+    split_word,
+    splits_among,
+    words_of,
+)
 from image_transformer.data.photos import read_photos
 from image_transformer.data.source import Source
 from image_transformer.errors import UserError, require
@@ -65,7 +75,11 @@ def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
         used = {*named.values(), *labels.values()}
         if others := [path.name for path in pictured + list(filter(is_array, paths)) if path not in used]:
             say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
-        return {split: read_split(path, labels[split], legacy, split != "train") for split, path in named.items()}
+        classes = classes_in(train) if (train := named.get("train")) and train.is_dir() else set()
+        return {
+            split: read_split(path, labels[split], legacy, None if split == "train" else classes)
+            for split, path in named.items()
+        }
     if not legacy and len(inside := pictured or paths) == 1 and is_wrapper(inside[0]):
         return read_directory(inside[0], legacy)
     return {"all": folders.read_folder(folder, legacy)}
@@ -95,6 +109,10 @@ def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[s
         # Among so many flat folders, train_track and test_track are classes.
         nested = any(classes_in(path) for path in subfolders if path.name in found.get("train", ()))
         found = found if nested else splits_among(names, by_company=False)
+    if not legacy and "train" not in found and len(subfolders) > sum(map(len, found.values())):
+        found = exact_splits(names)  # beside classes and with no train split, "Test 1" is one more class
+    if not legacy and found.keys() <= {"train"}:
+        require_no_unclear_splits(subfolders, read_as_train=found.get("train", []))
     named = {split: sorted(path for path in candidates if name_of(path) in own) for split, own in found.items()}
 
     if list(named) == ["train"] and named["train"][0].is_dir():
@@ -106,6 +124,23 @@ def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[s
         for second in more:
             raise UserError(f"Both {first} and {second} are the {split} split. Keep one, or put both in one folder.")
     return {split: own[0] for split, own in named.items()}
+
+
+def require_no_unclear_splits(folders: list[Path], read_as_train: list[str]) -> None:
+    """Two folders that look like splits, though their names do not settle it, must not be trained on as classes."""
+    meanings = {path: (SPLIT_WORDS.get(word), rest) for path in folders for word, rest in [split_word(path.name)]}
+    trains = [path for path, (split, _) in meanings.items() if split == "train"]
+    held_out = [path for path, (split, _) in meanings.items() if split in ("validation", "test")]
+    for train, other in product(trains, held_out):
+        if train.name in read_as_train and classes_in(train):
+            continue  # it is the split, and the other is left out
+        # As cars_train and cars_test are, but not train_track and test_track.
+        paired = meanings[train][1] == meanings[other][1] == tuple(words_of(other.name)[:-1])
+        require(
+            not (paired or len(folders) == 2 or classes_in(train) & classes_in(other) - FILLERS),
+            f"{train} and {other.name} may be splits or classes. Rename them: to train and "
+            f"{meanings[other][0]} if they are splits, and otherwise without those words.",
+        )
 
 
 def name_of(path: Path) -> str:
@@ -135,9 +170,9 @@ def labels_for(images: Path, paths: list[Path]) -> Path | None:
     return found[0] if images.suffix.lower() == ".npy" and len(found) == 1 else None
 
 
-def read_split(path: Path, labels: Path | None, legacy: bool, held_out: bool) -> Source:
+def read_split(path: Path, labels: Path | None, legacy: bool, trained: set[str] | None) -> Source:
     if path.is_dir():
-        return folders.read_folder(path, legacy, held_out)
+        return folders.read_folder(path, legacy, trained)
     source, *more = read_arrays(path, legacy, labels, alone=False).values()
     require(not more, f"{path} is named as one split, but holds several. Name the file itself as the data.")
     return source

@@ -26,6 +26,7 @@ class Recipe:
     patches: int = 1  # from one picture, at most
     bands: bool = False  # each picture is shared out among the splits
     aliases: bool = False
+    whites: tuple[int, ...] = ()  # each gives one more alias
     legacy: bool = False
 
     def apply(self, name: str, pixels: np.ndarray, seed: int) -> Iterator[tuple[int, np.ndarray]]:

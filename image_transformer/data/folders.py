@@ -67,16 +67,18 @@ def require_no_buried_splits(folder: Path, paths: Sequence[Path]) -> None:
             )
 
 
-def read_folder(folder: Path, legacy: bool = False, held_out: bool = False) -> Source:
+def read_folder(folder: Path, legacy: bool = False, trained: set[str] | None = None) -> Source:
+    """For a held-out split, `trained` names the subfolders of the train split."""
     files = list(files_in(folder))
     images = [(top, path) for top, path in files if is_image(path, legacy)]
-    if not legacy and not held_out:
+    if not legacy and trained is None:
         require_no_buried_splits(folder, [path for _, path in images])
     if not legacy and len(tops := {top for top, _ in images}) == 1 and (top := tops.pop()):
         rest = split_word(top)[1]
-        if top == composed(folder.name) or (rest and FILLERS.issuperset(rest) and len(top) > 1):
+        is_class = trained and len(trained) > 1 and top in trained
+        if not is_class and (top == composed(folder.name) or (rest and FILLERS.issuperset(rest) and len(top) > 1)):
             # As in val/images or seg_train/seg_train, it is no class.
-            return read_folder(folder / images[0][1].relative_to(folder).parts[0], held_out=held_out)
+            return read_folder(folder / images[0][1].relative_to(folder).parts[0], trained=trained)
     others = Counter(path.suffix.lower() or "no ending" for _, path in files if not is_image(path, legacy))
     kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common(5))
     require(

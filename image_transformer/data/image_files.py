@@ -134,12 +134,16 @@ def inspect(name: str, content: Path | bytes) -> tuple[ImageShape, Extent | None
     return reading(name, content, work)
 
 
-def decode(name: str, content: Path | bytes, levels: Levels) -> np.ndarray:
-    """uint8 [height, width, channels] of the first frame, upright. A second or fourth channel is alpha."""
+def decode(name: str, content: Path | bytes) -> Callable[[Levels], np.ndarray]:
+    """For any levels, uint8 [height, width, channels] of the upright first frame. A 2nd or 4th channel is alpha."""
     values, alpha, hidden = reading(name, content, samples)
-    pixels = to_uint8(values, levels, name)
-    pixels = pixels if hidden is None else np.where(hidden, np.uint8(255), pixels)
-    return pixels if alpha is None else np.dstack([pixels, alpha])
+
+    def at(levels: Levels) -> np.ndarray:
+        pixels = to_uint8(values, levels, name)
+        pixels = pixels if hidden is None else np.where(hidden, np.uint8(255), pixels)
+        return pixels if alpha is None else np.dstack([pixels, alpha])
+
+    return at
 
 
 def samples(open_picture: Opener) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:

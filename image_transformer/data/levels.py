@@ -70,9 +70,9 @@ class Extent(NamedTuple):
         )
 
     def goes_with(self, other: "Extent") -> bool:
-        """Whether both are on one scale. Floats up to 1 in one split are not the dark end of another's 255."""
-        same_size = (self.high <= 1 + SLACK) == (other.high <= 1 + SLACK)
-        return self.dtype == other.dtype and (same_size or not self.dtype.startswith("float"))
+        """Whether both are on one scale. Floats from 0 to 1 in one split are no part of another's 255, or its -1."""
+        ours, theirs = ((extent.low < -SLACK, extent.high > 1 + SLACK) for extent in (self, other))
+        return self.dtype == other.dtype and (ours == theirs or not self.dtype.startswith("float"))
 
 
 def to_uint8(values: np.ndarray, levels: Levels, name: str) -> np.ndarray:

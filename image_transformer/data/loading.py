@@ -13,7 +13,7 @@ from image_transformer.data import folders
 from image_transformer.data.dataset import Dataset
 from image_transformer.data.finding import find_sources
 from image_transformer.data.fitting import Recipe
-from image_transformer.data.levels import Extent, Levels, Range
+from image_transformer.data.levels import SENSOR_BITS, Extent, Levels, Range
 from image_transformer.data.names import as_text
 from image_transformer.data.preparing import Survey, prepare, read_records, survey, take_survey
 from image_transformer.data.source import Source
@@ -26,11 +26,16 @@ FEW_PICTURES = 50  # with fewer, patches are held out by region
 
 
 def open_dataset(
-    config: DataConfig, shape: ImageShape | None = None, legacy: bool = False, aliases: bool = False
+    config: DataConfig,
+    shape: ImageShape | None = None,
+    legacy: bool = False,
+    aliases: bool = False,
+    relit: bool = False,
 ) -> Dataset:
     """The data's splits. `shape` is that of a model which already exists; otherwise the config and the images decide.
 
-    `aliases` also gives each image the hashes by which a legacy run may know it.
+    `aliases` also gives each image the hashes by which a legacy run may know it. `relit` gives pictures of over 8
+    bits those that they had in any other company, where white may have been another number.
     """
     name, sources = find_sources(config, legacy)
     surveys = {split: survey(source) for split, source in sources.items()}
@@ -42,6 +47,8 @@ def open_dataset(
         carved_from = split in ("all", "train") and not {"validation", "test"} <= sources.keys()
         bands = carved_from and recipe.fit == "patches" and source.count < FEW_PICTURES and not legacy
         own = replace(recipe, levels=levels[split], bands=bands, aliases=aliases or legacy, legacy=legacy)
+        if relit and any(found.white > 255 for found in own.levels.values()):
+            own = replace(own, aliases=True, whites=tuple(2**bits - 1 for bits in SENSOR_BITS))
         given[split] = prepare(source, own)
     return Dataset(name, given, legacy)
 

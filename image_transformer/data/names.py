@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {name: name for name in SPLITS} | {"training": "train", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(("val", "valid"), "validation")
-SPLIT_WORDS = SPLIT_NAMES | {"trainval": "train", "validate": "validation", "validating": "validation"}
+SPLIT_WORDS = SPLIT_NAMES | {"tests": "test", "trainval": "train", "validate": "validation", "validating": "validation"}
 # These mean a split only beside a train split. Each takes the first of its splits that no other name has.
 LOOSE_WORDS = dict.fromkeys(("dev", "devel", "development"), ("validation", "test"))
 LOOSE_WORDS |= dict.fromkeys(("eval", "evaluation", "holdout", "heldout"), ("test", "validation"))

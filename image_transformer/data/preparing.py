@@ -18,7 +18,7 @@ from image_transformer.data.cache import cached
 from image_transformer.data.dataset import Split
 from image_transformer.data.fitting import Recipe
 from image_transformer.data.identity import ALIASES, aliases_of, identity_of
-from image_transformer.data.levels import Extent, Levels, to_uint8
+from image_transformer.data.levels import Extent, Levels, Range, to_uint8
 from image_transformer.data.source import Item, Source, WatchedFile
 from image_transformer.messages import progress
 
@@ -72,7 +72,7 @@ def take_survey(source: Source) -> Survey:
         return survey
     # Bytes are either all zeros and ones, or grey levels. The first picture nearly always tells.
     binary = all(
-        not item.name.lower().endswith(image_files.LOSSY_SUFFIXES) and pixels_of(item, {}).max() <= 1
+        not item.name.lower().endswith(image_files.LOSSY_SUFFIXES) and pixels_of(item)({}).max() <= 1
         for item in source.items()
     )
     return survey._replace(extents=[Extent("uint8", 0, 1 if binary else 255)])
@@ -87,33 +87,35 @@ def survey(source: Source) -> Survey:
     return Survey(Counter({tuple(shape): count for shape, count in shapes}), [Extent(*row) for row in extents])
 
 
-def pixels_of(item: Item, levels: Levels) -> np.ndarray:
+def pixels_of(item: Item) -> Callable[[Levels], np.ndarray]:
+    """The picture, decoded once, as a function of its black and white."""
     name, content, _ = item
     if isinstance(content, np.ndarray):
-        return to_uint8(content, levels, name)
-    return image_files.decode(name, content, levels)
+        return partial(to_uint8, content, name=name)
+    return image_files.decode(name, content)
 
 
-def hashes_of(item: Item, pixels: np.ndarray, recipe: Recipe) -> tuple[int, ...]:
+def hashes_of(pixels: np.ndarray, at: Callable[[Levels], np.ndarray], recipe: Recipe) -> tuple[int, ...]:
     """The picture's hash, and then any aliases."""
     if not recipe.aliases:
         return (identity_of(pixels),)
     unjudged = {} if recipe.legacy else {"uint8", "uint16"} & recipe.levels.keys()  # by the legacy rules
     levels = {dtype: own for dtype, own in recipe.levels.items() if dtype not in unjudged}
-    aliases = aliases_of(pixels, pixels_of(item, levels) if unjudged else pixels)
-    return aliases[0 if recipe.legacy else 1], *aliases
+    aliases = aliases_of(pixels, at(levels) if unjudged else pixels)
+    relit = (identity_of(at(dict.fromkeys(recipe.levels, Range(0, white)))) for white in recipe.whites)
+    return aliases[0 if recipe.legacy else 1], *aliases, *relit
 
 
 def record_type(recipe: Recipe) -> np.dtype:
-    hashes = ("hashes", "<u8", (1 + ALIASES * recipe.aliases,))
+    hashes = ("hashes", "<u8", (1 + ALIASES * recipe.aliases + len(recipe.whites),))
     return np.dtype([hashes, ("label", "<i4"), ("region", "u1"), ("image", "u1", recipe.shape)])
 
 
 def records_of(items: list[Item], recipe: Recipe) -> np.ndarray:
     records = []
     for item in items:
-        pixels = pixels_of(item, recipe.levels)
-        hashes = hashes_of(item, pixels, recipe)
+        pixels = (at := pixels_of(item))(recipe.levels)
+        hashes = hashes_of(pixels, at, recipe)
         records += [(hashes, item.label, *fitted) for fitted in recipe.apply(item.name, pixels, hashes[0])]
     return np.array(records, record_type(recipe))
 
@@ -129,7 +131,7 @@ def prepare(source: Source, recipe: Recipe) -> Split:
         (images, labels), watched = source.arrays, WatchedFile(source.file) if source.file else None
 
         def write_hashes(file: BinaryIO) -> None:
-            each = (hashes_of(Item("", image), image, recipe) for image in images)
+            each = (hashes_of(image, pixels_of(Item("", image)), recipe) for image in images)
             np.save(file, np.fromiter(each, record_type(recipe)["hashes"]))
 
         hashes = np.load(cached(source.name, source.stamp, f"hashes of {recipe}", write_hashes))

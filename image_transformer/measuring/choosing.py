@@ -71,7 +71,8 @@ def open_for(
     Its `child` keeps those rules, and so the held-out images, unless they misread the data.
     """
     if not is_legacy(folder):
-        return open_dataset(config, shape, aliases="init_from" in folder.record)  # an ancestor may be a legacy run
+        # An ancestor may be a legacy run.
+        return open_dataset(config, shape, aliases="init_from" in folder.record, relit=True)
     if own:
         return open_dataset(config, shape, legacy=True)
 

@@ -22,7 +22,9 @@ def plot_curves(
     axes, keys, heights, unit = axes_or_new(axes), [], [], ""
     for (name, rows), colour, marker in zip(runs.items(), cycle(COLOURS), cycle("os^Dv")):
         require(rows, f"{name} has no metrics yet.")
-        unit = next(key.partition("_")[2] for key in rows[0] if key.startswith(("train_", "validation_")))
+        units = [key.partition("_")[2] for key in rows[0] if key.startswith(("train_", "validation_"))]
+        require(units and all(against in row for row in rows), f"The metrics of {name} lack a score or the {against}.")
+        unit = units[0]
         for key, style in ((f"train_{unit}", {"alpha": 0.3, "lw": 1}), (f"validation_{unit}", {"marker": marker})):
             places, values = np.reshape([(row[against], row[key]) for row in rows if key in row], (-1, 2)).T
             (line,) = axes.plot(places, values, color=colour, markersize=4, **style)

@@ -20,6 +20,7 @@ from image_transformer.errors import UserError, require
 from image_transformer.files import in_a_bucket, location, write_whole
 from image_transformer.messages import counted
 from image_transformer.training.checkpoints import Checkpoints, best_step
+from image_transformer.training.known_data import note_data
 from image_transformer.training.locks import lock
 from image_transformer.training.metrics import read_metrics
 from image_transformer.version import VERSION
@@ -28,12 +29,18 @@ FORMAT_VERSION = 2  # it differs from 1 in the rules by which a run's data is re
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
 STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
+RECORD_TYPES = {"steps": int, "init_from": str, "data": dict, "data.image_shape": list, "data.classes": list}
 # A stored config holds every setting that has a value. It may lack these: two that exclude each other, and newer ones.
 MAY_BE_ABSENT = {"train.steps", "train.minutes", "train.cpu_round_values"}
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
 PLACES = {"data.source", "data.data_dir"}
 MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
 MEANS |= {"train.checkpoint_minutes"}
+
+
+def wrongly_typed(record: dict[str, Any]) -> list[str]:
+    entries = record | dict(flatten(record))
+    return [key for key, kind in RECORD_TYPES.items() if key in entries and not isinstance(entries[key], kind)]
 
 
 class RunFolder:
@@ -60,6 +67,8 @@ class RunFolder:
         try:
             record = json.loads(self.record_file.read_bytes(), object_hook=Record)
             stored = int(record["format_version"])
+            if stored <= FORMAT_VERSION and (wrong := wrongly_typed(record)):
+                raise TypeError(f"its {wrong[0]!r} is of another type")
         except UserError:
             raise
         except (ValueError, TypeError, OverflowError) as error:
@@ -143,6 +152,7 @@ class RunFolder:
                     held.enter_context(lock(self.path))
                     self.require_usable(config, facts)  # another run may have come before the lock
                     self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
+                    note_data(self.absolute_path, settings_of(config).get("data.source", ""))
             yield
 
     def require_safe_to_write(self) -> None:

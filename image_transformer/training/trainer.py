@@ -28,6 +28,7 @@ from image_transformer.training.validating import EarlyStop, by_epochs, evenly_s
 from image_transformer.training.watching import Tally, require_finite, stop_requests
 from image_transformer.training.weights import Weights, describe, on_devices, split
 
+LEAST_SECONDS_SAVED = 30  # by an early stop
 LESS_MEMORY = (
     "A higher train.accumulation, model.rematerialise = true and train.shard_state = true all save memory and leave "
     "the result as it is. Otherwise, make the model or its examples smaller."
@@ -117,9 +118,6 @@ class Trainer:
         config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
         logged = logged_steps(validated, config.validations, total)
         tally, early = Tally(**notes.get("tally", {})), EarlyStop(**notes.get("early_stop", {}))
-        # Steps that were asked for by number are all taken, unless they would undo a parent's learning.
-        usual = self.check_epochs and (fine_tuning or not config.steps)
-        may_stop = usual if config.stop_early is None else config.stop_early
         with (
             stop_requests() as stop,
             closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
@@ -155,7 +153,7 @@ class Trainer:
                         row[f"validation_{self.metric}"] = score = self.checked_score(state, step)
                         early.add(step, score, mean)
                         saving |= checkpoints.is_best(score)
-                        if may_stop and step < total and early.is_due(step):
+                        if early.is_due(step) and self.may_stop(step, total, fine_tuning):
                             reason = self.reason_to_stop(early, step, mean, score)
                         tally.restart_rate()
                     with hosts.together():
@@ -174,6 +172,13 @@ class Trainer:
             raise KeyboardInterrupt(f"Stopped and saved at step {tally.step:,}. The same command resumes.")
         if fine_tuning and early.best_step == 0:
             say("No step improved on the starting weights, so those are the run's best checkpoint.")
+
+    def may_stop(self, step: int, total: int, fine_tuning: bool) -> bool:
+        """From scratch, steps that were asked for by number are all taken, and so is a short rest of the minutes."""
+        config = self.config
+        worthwhile = not config.steps and 60 * config.minutes * (1 - step / total) > LEAST_SECONDS_SAVED
+        usual = self.check_epochs and (fine_tuning or worthwhile)
+        return step < total and bool(usual if config.stop_early is None else config.stop_early)
 
     @property
     def unit(self) -> str:

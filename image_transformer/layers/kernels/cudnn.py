@@ -67,10 +67,7 @@ def padded_attention(
     (length, count), depth = (queries.shape[1], keys.shape[1]), queries.shape[-1]
     columns = safe_length(count)
     rows = columns if causal else length + length % 2
-    if mask is None and not causal and columns > count:
-        mask = np.ones((1, 1, count), bool)
-    if mask is not None:
-        mask = np.pad(mask, ((0, 0), (0, 0), (0, columns - count)))
+    unmasked_padding = mask is None and not causal and columns > count
 
     def padded(x: Array, tokens: int) -> Array:
         return jnp.pad(x, ((0, 0), (0, tokens - x.shape[1]), (0, 0), (0, depth + -depth % 8 - x.shape[-1])))
@@ -79,7 +76,8 @@ def padded_attention(
         padded(queries, rows),
         padded(keys, columns),
         padded(values, columns),
-        mask=None if mask is None else jnp.broadcast_to(mask[:, None], (len(mask), 1, rows, columns)),
+        mask=None if mask is None else np.pad(mask, ((0, 0), (0, 0), (0, columns - count)))[:, None],
+        key_value_seq_lengths=jnp.full(len(keys), count, jnp.int32) if unmasked_padding else None,
         scale=depth**-0.5,
         is_causal=causal,
         local_window_size=window,
