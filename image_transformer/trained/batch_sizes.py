@@ -19,12 +19,14 @@ def for_log_probs(model: ImageModel) -> int:
 def for_drawing(model: ImageModel) -> int:
     lanes, config = model.order.passes.shape[1], model.config
     cache = jax.eval_shape(lambda: model.transformer.empty_cache(1, model.layout, lanes))
+    # Each value has its noise and a few copies, and may have two of the 18 levels of the small image around it.
+    image_bytes = 4 * math.prod(model.order.image_shape) * (4 + 36 * hasattr(model, "surroundings"))
     if devices.platform() == "cpu":  # where only what is read at every step must fit
-        cache = [layer.nearby or layer for layer in cache]
+        cache, image_bytes = [layer.nearby or layer for layer in cache], 0
     cache_bytes = sum(ring.size * ring.dtype.itemsize for ring in jax.tree.leaves(cache))
     cells = len(model.encoder.order) if config.encoder_layers else 0
     encoder_bytes = 4 * cells * (2 * config.layers * config.width + 3 * config.heads * cells)
-    return that_fit(2 * cache_bytes + encoder_bytes + lanes * distribution_bytes(model))
+    return that_fit(2 * cache_bytes + image_bytes + encoder_bytes + lanes * distribution_bytes(model))
 
 
 def layer_bytes(model: ImageModel) -> int:
