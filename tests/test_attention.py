@@ -41,7 +41,9 @@ def assert_equals_dense(kernel, case):
 @pytest.mark.parametrize(
     "kernel", [blocked_attention, partial(fused_attention, implementation="xla")], ids=["blocked", "fused"]
 )
-def test_fast_attention_equals_dense(kernel, pattern, length):
+def test_fast_attention_equals_dense(kernel, pattern, length, monkeypatch):
+    if kernel is not blocked_attention:  # where the tiles' gradient is a gather
+        monkeypatch.setattr("image_transformer.devices.platform", lambda: "gpu")
     assert_equals_dense(kernel, Case(pattern, length))
 
 

@@ -1,6 +1,6 @@
 """Local attention on any device: the queries in tiles, each with only the keys that it sees."""
 
-from functools import cache, partial
+from functools import cache
 from itertools import zip_longest
 
 import jax
@@ -41,22 +41,25 @@ def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tu
     """Each as [batch, tiles, tokens, heads, depth], and the mask, [tiles, queries, keys]."""
     length = queries.shape[1]
     visible = keys_seen(pattern, length)[1]
-    return cut(queries, visible.shape[1]), gathered(keys, pattern, length), gathered(values, pattern, length), visible
+    # A scatter is slow on an accelerator, and rough in bfloat16. A CPU trains a tenth faster with it.
+    gather = gathered if devices.platform() == "cpu" else gathered_both_ways
+    return cut(queries, visible.shape[1]), gather(keys, pattern, length), gather(values, pattern, length), visible
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def gathered(x: Array, pattern: Pattern, length: int) -> Array:
-    """The keys or values that each tile sees. The gradient is a gather too: a scatter in bfloat16 is slow and rough."""
+    """The keys or values that each tile sees. Its gradient is a scatter."""
     seen = keys_seen(pattern, length)[0]
     return cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:])
 
 
 def gathered_backward(pattern: Pattern, length: int, _: None, gradient: Array) -> tuple[Array]:
+    """The same gradient as a gather: each run of keys sums its copies."""
     copies, runs = copies_of_runs(pattern, length), gradient.reshape(len(gradient), -1, RUN, *gradient.shape[-2:])
     return (join(jnp.where(copies[..., None, None, None] < 0, 0, runs[:, copies]).sum(1), length),)
 
 
-gathered.defvjp(lambda x, pattern, length: (gathered(x, pattern, length), None), gathered_backward)
+gathered_both_ways = jax.custom_vjp(gathered, nondiff_argnums=(1, 2))
+gathered_both_ways.defvjp(lambda x, pattern, length: (gathered(x, pattern, length), None), gathered_backward)
 
 
 @cache
