@@ -5,6 +5,7 @@ python -m benchmarks.checks NAME --data CIFAR --out DIR
 
 import argparse
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
@@ -247,6 +248,8 @@ def check(args: argparse.Namespace) -> None:
         jax.config.update("jax_num_cpu_devices", 1)
         jax.config.update("jax_disable_most_optimizations", True)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if version("jaxlib").startswith("0.10."):  # its older code generator compiles twice as fast
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
         if kind in ("kernels", "causality", "prove"):
             devices.has_bfloat16 = lambda: True
     with redirect_stdout(sys.stderr):
