@@ -119,7 +119,8 @@ class Broken:
 
 def command(args):
     logging.getLogger("absl").warning("skipping a merge")
-    logging.getLogger("asyncio").error("in a task", exc_info=OSError("disk full"))
+    for task in range(9):
+        logging.getLogger("asyncio").error(f"in task {task}", exc_info=OSError("disk full"))
     Broken()
 
 carry_out(argparse.Namespace(command=command))

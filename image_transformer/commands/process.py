@@ -10,6 +10,8 @@ import image_transformer as it
 from image_transformer.errors import UserError
 from image_transformer.files import cache_root
 
+ECHO_SECONDS = 10
+
 
 def keep_compiled_programs() -> None:
     """JAX reads these when it is imported. Only the commands set them: a library should leave its host's alone."""
@@ -30,19 +32,32 @@ def keep_output_for_results() -> None:
     os.dup2(2, 1)
 
 
-class OneLine(logging.Formatter):
-    """When a checkpoint or a bucket fails, several threads log pages about it. Each gets a line, and none is lost."""
+class Brief(logging.StreamHandler):
+    """A line for each thing that a library logs.
+
+    When a checkpoint or a bucket fails, dozens of threads log pages about it, so an error's echoes are passed over.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: dict[tuple[str, object], float] = {}  # when each kind of message last was
 
     def format(self, record: logging.LogRecord) -> str:
         error = f": {record.exc_info[1]!r}" if record.exc_info else ""
         return shorten(f"{record.name}: {record.getMessage()}{error}", 300)
 
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage() if record.levelno < logging.ERROR else str(record.msg)
+        kind = record.name, record.exc_info[0] if record.exc_info else text
+        if record.created > self.shown.get(kind, 0) + ECHO_SECONDS:
+            self.shown[kind] = record.created
+            super().emit(record)
+
 
 def shorten_library_output() -> None:
-    (handler := logging.StreamHandler()).setFormatter(OneLine())
-    logging.basicConfig(handlers=[handler])
-    sys.unraisablehook = lambda event: logging.getLogger("ignored").error(
-        "%s %r", event.err_msg or "in", event.object, exc_info=event.exc_value
+    logging.basicConfig(handlers=[Brief()])
+    sys.unraisablehook = lambda event: logging.getLogger("python").error(
+        event.err_msg or "Exception ignored", exc_info=event.exc_value
     )
 
 
