@@ -32,7 +32,8 @@ def checksum(tree: Any) -> Array:
 def cause_of(error: BaseException) -> str:
     """TensorStore's messages run to pages; the operating system's words are what a user needs."""
     code = re.search(r"os_error_code='(\d+)'", str(error))
-    return os.strerror(int(code[1])) if code else (str(error) or repr(error)).splitlines()[0][:200]
+    text = re.split(r"\n| \[source locations", str(error) or repr(error))[0]
+    return os.strerror(int(code[1])) if code else text if len(text) < 300 else f"{text[:100]} ... {text[-200:]}"
 
 
 @contextmanager
