@@ -10,7 +10,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
 from image_transformer import devices
-from image_transformer.errors import require
+from image_transformer.messages import require
 
 CUDA, CUDNN = "13.0.0", (9, 29, 0)
 JAX_SHARE = 0.75  # of a card's memory, by default

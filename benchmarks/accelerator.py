@@ -25,11 +25,9 @@ from threading import Lock
 from typing import IO, NamedTuple
 
 from benchmarks.report import Row, doc_rows
-from image_transformer.commands.options import Parser
-from image_transformer.commands.process import carry_out
-from image_transformer.errors import UserError, require
+from image_transformer.commands.command_line import Parser, carry_out
 from image_transformer.files import write_whole
-from image_transformer.messages import say, show
+from image_transformer.messages import UserError, require, say, show
 
 CHECKOUT = Path(__file__).parent.parent
 GRACE_SECONDS = 15  # for a stopped run to save
@@ -52,11 +50,11 @@ class Check(NamedTuple):
 
 FAMILIES = ["paper", "paper_2d", "paper_upscale_1d", "paper_upscale_2d", "paper_dmol", "paper_classes"]
 FAMILIES += ["fast_classes", "fast_upscale", "fast+float32", "fast+relative"]
-RECORDS = ["record_2min", "small_classes", "record_8min", "fast_classes", "fast_upscale"]
+RECORDS = ["small_classes", "fast+8min", "fast_classes", "fast_upscale"]
 LATER_RECORDS = [
     *(Check(f"record:cifar10_{name}", 120) for name in RECORDS),
     Check("ingredients:cifar10_fast", 120),
-    *(Check(f"record:cifar10_{name}", 120) for name in ("record_1h", "paper", "augmented")),
+    *(Check(f"record:cifar10_{name}", 120) for name in ("paper", "augmented")),
 ]
 DEVICE = Check("device", 30)
 CHECKS = [

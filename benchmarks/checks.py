@@ -23,25 +23,22 @@ import image_transformer as it
 from benchmarks.beside_peer import PEER, rates
 from benchmarks.kernels import FULL_CASES, SMALL_CASES, relative_error
 from benchmarks.report import Row
-from benchmarks.workloads import EXPERIMENTS, workload
-from experiments.ingredients import one_change_each
+from benchmarks.workloads import abstract_image_model, owned, workload
 from image_transformer import devices
-from image_transformer.batching import Arrays
-from image_transformer.config import DataConfig
-from image_transformer.config_file import Settings, replace
 from image_transformer.data.loading import open_dataset
-from image_transformer.errors import require
+from image_transformer.data.source import DataConfig
+from image_transformer.evaluation.benchmark import image_shape, measure
 from image_transformer.files import replacing
-from image_transformer.layers.kernels.choice import whole_attention
-from image_transformer.layers.kernels.cudnn import fused_attention
-from image_transformer.measuring.benchmark import image_shape, measure
+from image_transformer.layers.attention import attention
+from image_transformer.layers.kernels import cudnn_attention
+from image_transformer.messages import require
 from image_transformer.model.image_model import ImageModel
-from image_transformer.model.small_image import shrink
-from image_transformer.trained.run import outline_for
-from image_transformer.training.folder import PACKAGES, RunFolder
-from image_transformer.training.state import initial_state
-from image_transformer.training.step import step_that_fits
+from image_transformer.settings import Settings, replace
+from image_transformer.training.batches import Arrays
+from image_transformer.training.folder import PACKAGES
+from image_transformer.training.step import initial_state, step_that_fits
 from image_transformer.training.weights import arithmetic, build, on_devices, split
+from scripts.ingredients import one_change_each
 
 TARGET_BITS, TARGET_SECONDS = 2.90, 240  # of cifar10_fast on an H100, compilation included
 LEAST_GAIN = 0.25  # bits/dim over the untrained model, for a family's short run
@@ -50,6 +47,7 @@ VARIANTS: dict[str, Settings] = {
     "": {},
     "float32": {"model.precision": "float32"},
     "relative": {"model.relative_distance": 8},
+    "8min": {"train.minutes": 8, "model.dropout": 0.07},
 }
 SMALL = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 16}
 SMALL_PARTS = {"components": 2, "mixture_width": 8, "radius": 1, "window_rows": 1, "block_length": 16}
@@ -82,13 +80,13 @@ class Checks:
             "memory_mb": devices.memory_limit() / 1e6,
             "precision": devices.compute_dtype("mixed").name,
             "float32_error": error,
-            "data": open_dataset(DataConfig(self.data)).source,
+            "data": open_dataset(DataConfig(source=self.data)).source,
             "versions": {name: version(name) for name in PACKAGES},
         }
 
     def kernels(self) -> Row:
         """The device's attention kernel against dense attention, forward and backward."""
-        kernel = partial(fused_attention, implementation="xla") if self.rehearsal else whole_attention
+        kernel = partial(cudnn_attention, implementation="xla") if self.rehearsal else attention
         dtype, errors, refusals = devices.compute_dtype("mixed"), {}, {}
         for name, case in (({} if self.rehearsal else FULL_CASES) | SMALL_CASES).items():
             try:
@@ -105,13 +103,13 @@ class Checks:
             # Two layers stand for all: a local one, and a full one where there are any.
             config = self.config(name, {"model.layers": 2})
             config = replace(config, {"model.full_attention_every": min(config.model.full_attention_every, 2)})
-            graph, shapes = outline_for(config, shape := image_shape(config.data), ())
+            graph, shapes = abstract_image_model(config, shape := image_shape(config.data), ())
             weights = jax.tree.map(lambda x: jnp.asarray(random.normal(0, 0.05, x.shape), x.dtype), shapes)
-            run = it.Run(nnx.merge(graph, weights), config, RunFolder(self.out), 0)
+            run = it.Run(nnx.merge(graph, weights), config)
 
             images, others = random.integers(0, 256, (2, 8, *shape), np.uint8)
             first = random.choice(run.order.ravel(), (8, 1, 1, 1))
-            given = {"sources": shrink(images, config.model.upscale_factor)} if config.model.encoder_layers else {}
+            given: dict[str, Any] = run.given({"images": images})
             changed = np.asarray(np.where(run.order < first, images, others))
             change = np.abs(run.log_probs(images, **given) - run.log_probs(changed, **given)).max(-1)
             leaks[name] = float(change[run.order <= first].max())
@@ -153,15 +151,15 @@ class Checks:
         config = replace(own, short | (changes or {}))
         forecast, run = it.dry_run(config, folder), it.train(config, folder)
 
-        fresh = build(lambda rngs: ImageModel(own.model, run.image_shape, rngs, len(run.classes)), own.train.seed)
+        fresh = build(lambda rngs: ImageModel(own.model, run.image_shape, rngs, run.classes), own.train.seed)
         given: dict[str, Any] = it.examples(run, 16, split="validation")
-        untrained, trained = it.Run(fresh, own, run.folder, 0, run.classes).bits(**given), run.bits(**given)
+        untrained, trained = it.Run(fresh, own).bits(**given), run.bits(**given)
         count = len(given.pop("images"))
         samples = run.sample(count, **given)
         log_probs = run.log_probs(samples, **given).astype(float)
         sampled = -np.take_along_axis(log_probs, samples[..., None].astype(int), -1)[..., 0] / np.log(2)
         entropy = -(np.exp(log_probs) * log_probs).sum(-1) / np.log(2)
-        # Decoding and the whole pass agree only if the difference is noise.
+        # Decoding and the forward pass agree only if the difference is noise.
         surprise, noise = (sampled - entropy).mean(), (sampled - entropy).std() / np.sqrt(sampled.size)
         bits = {"untrained": untrained.mean(), "trained": trained.mean(), "sampled": sampled.mean()}
         learned = bits["trained"] < min(bits["untrained"] - LEAST_GAIN, MOST_BITS)
@@ -184,8 +182,8 @@ class Checks:
         step, _ = step_that_fits(graph, weights, train, optimizer, [batch])
         state, losses = initial_state(weights, train, optimizer), []
         for number in range(50):
-            state, (loss, _) = step(state, batch, number, 50)
-            losses.append(float(loss))
+            state, means = step(state, batch, number, 50)
+            losses.append(float(means["loss"]))
         decoded = np.asarray(on_devices(graph, work.decode)(state["weights"], batch))
         ok = losses[-1] < 0.9 * losses[0] and np.isfinite(decoded).all() and decoded.std() > 0
         return {"ok": bool(ok), "precision": arithmetic(model)[0], "first_loss": losses[0], "last_loss": losses[-1]}
@@ -212,13 +210,16 @@ class Checks:
         }
 
     def config(self, name: str, settings: Settings) -> it.Config:
-        """Of a file under experiments/, with any variant after a plus sign."""
+        """The config of a shipped experiment, with any variant after a plus sign."""
         experiment, _, variant = name.partition("+")
-        path = None if experiment == "quickstart" else EXPERIMENTS / f"{experiment}.toml"
+        path = None if experiment == "quickstart" else experiment
         config = it.read_config(path, {"data.source": self.data} | VARIANTS[variant])
         if self.rehearsal:
-            small = {"data.source": self.tiny_data(), "model.encoder_layers": min(config.model.encoder_layers, 1)}
-            config = replace(config, TINY | small | {"model.upscale_factor": 2})
+            small = {
+                "model.encoder_layers": min(getattr(config.model, "encoder_layers", 0), 1),
+                "model.upscale_factor": 2,
+            }
+            config = replace(config, owned(TINY | small, path) | {"data.source": self.tiny_data()})
         return it.read_config(None, settings, config)
 
     def tiny_data(self) -> Path:
@@ -226,7 +227,7 @@ class Checks:
         if not (path := self.out / "tiny.npz").exists():
             self.out.mkdir(parents=True, exist_ok=True)
             arrays: Arrays = {}
-            for name, images in open_dataset(DataConfig(self.data)).splits().items():
+            for name, images in open_dataset(DataConfig(source=self.data)).splits().items():
                 few = images.spread(512 if name == "train" else 16)[:]
                 arrays |= {f"{name}_images": few["images"][:, :4, :4], f"{name}_labels": few["labels"]}
             with replacing(path) as partial_file:
@@ -236,9 +237,9 @@ class Checks:
     def rounding(self, run: it.Run, data: str | None, count: int) -> float:
         """What the device's precision adds to a run's validation score."""
         config = replace(run.config, {"model.precision": "float32"})
-        model = nnx.merge(outline_for(config, run.image_shape, run.classes)[0], split(run.model)[1])
+        model = nnx.merge(abstract_image_model(config, run.image_shape, run.classes)[0], split(run.model)[1])
         given = it.examples(run, count, data, "validation")
-        exact = it.Run(model, config, run.folder, run.step, run.classes)
+        exact = it.Run(model, config)
         return float(run.bits(**given).mean(dtype=float) - exact.bits(**given).mean(dtype=float))
 
 

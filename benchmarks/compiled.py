@@ -17,27 +17,24 @@ from benchmarks.absent_gpu import CARDS, pretend
 from benchmarks.hlo import Kernel, Program
 from benchmarks.workloads import abstract, workload
 from image_transformer import devices
-from image_transformer.commands.options import Parser
-from image_transformer.commands.process import carry_out
-from image_transformer.config_file import Settings, parse_override
-from image_transformer.errors import require
-from image_transformer.messages import show
-from image_transformer.training.state import outline_state
-from image_transformer.training.step import memory_needed, step_that_fits
-from image_transformer.training.weights import arithmetic, on_devices, outline
+from image_transformer.commands.command_line import Parser, add_plugin_option, carry_out
+from image_transformer.messages import require, show
+from image_transformer.settings import Settings, parse_override
+from image_transformer.training.step import abstract_state, memory_needed, step_that_fits
+from image_transformer.training.weights import abstract_model, arithmetic, on_devices
 
 
 def compile_job(experiment: str, job: str, size: int | None, settings: Settings) -> tuple[Compiled, dict[str, Any]]:
     """The program that the commands would run, and the choices that they would make for it."""
     work = workload(experiment, settings | ({"train.batch_size": size} if size and job == "train" else {}))
-    (graph, weights), train, optimizer = outline(work.make_model), work.config.train, work.config.optimizer
+    (graph, weights), train, optimizer = abstract_model(work.make_model), work.config.train, work.config.optimizer
     model = nnx.merge(graph, weights)
     size = size or (train.batch_size if job == "train" else work.decoding_batch(model))
-    batch = abstract(work.examples(size), devices.sharding(devices.SPLIT))
+    batch = abstract(work.examples(size), devices.sharding(devices.SHARDED))
     choices = {"batch": size, **dict(zip(("precision", "attention"), arithmetic(model), strict=True))}
     if job == "train":
         step, choices["microbatches"] = step_that_fits(graph, weights, train, optimizer, [batch])
-        return step.lower(outline_state(weights, train, optimizer), batch, 0, 1).compile(), choices
+        return step.lower(abstract_state(weights, train, optimizer), batch, 0, 1).compile(), choices
     decode: Any = on_devices(graph, work.decode)
     return decode.lower(abstract(weights, devices.sharding()), batch, *work.settings).compile(), choices
 
@@ -92,6 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--batch-size", type=int, metavar="N", help="(default: the experiment's, or the most that is sampled at once)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="such as model.precision=float32")
     add("--json", action="store_true", help="print one JSON object for each experiment")
+    add_plugin_option(parser)
     parser.set_defaults(command=show_counts)
     carry_out(parser.parse_args(arguments))
 

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from image_transformer import devices
-from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
+from image_transformer.data.source import DataConfig
 from image_transformer.training.batches import Batches
 
 IMAGENET_IMAGES = 1_281_149
@@ -26,7 +26,7 @@ def random_images(count: int) -> np.ndarray:
 def time_opening(label: str, source: Path) -> None:
     for attempt in ("first", "second"):
         start = time.perf_counter()
-        open_dataset(DataConfig(str(source))).splits()
+        open_dataset(DataConfig(source=str(source))).splits()
         print(f"{label}, {attempt} time: {time.perf_counter() - start:.2f} s")
 
 
@@ -52,7 +52,7 @@ def time_array(path: Path) -> None:
     readings: list[int] = []
     threading.Thread(target=watch_memory, args=(readings,), daemon=True).start()
     time_opening(f"{IMAGENET_IMAGES:,} images in an array", path)
-    training = open_dataset(DataConfig(str(path))).splits()["train"]
+    training = open_dataset(DataConfig(source=str(path))).splits()["train"]
     for size in (32, 256):
         batches, steps = Batches(training, size, seed=0), 500_000 // size
         start = time.perf_counter()

@@ -9,24 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from image_transformer.config import ModelConfig
-from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
-from image_transformer.model.order import Order
+from image_transformer.layers.patterns import Blocks1D, Pattern, Window
+from image_transformer.model.image_model import ModelConfig
 
 
 class Case(NamedTuple):
     pattern: Pattern | None
     length: int
     heads: tuple[int, int] = (4, 2)  # of queries, and of keys
-    depths: tuple[int, int] = (16, 16)  # of keys, and of values
+    dims: tuple[int, int] = (16, 16)  # of keys, and of values
     keys: int | None = None  # how many, in cross-attention
     offset: float = 0  # added to every score, which changes no weight
 
 
 def blocks_2d(height: int, width: int, block: tuple[int, int], flange: tuple[int, int]) -> tuple[Pattern, int]:
     """The pattern, and the number of tokens."""
-    config = ModelConfig(order="blocks", attention="blocks_2d", block_height=block[0], block_width=block[1])
-    return Blocks2D(Order(config, (height, width, 1)).coordinates, block, flange), height * width
+    sizes = dict(zip(("block_height", "block_width", "flange_height", "flange_width"), block + flange, strict=True))
+    config = ModelConfig(order="blocks", attention="blocks_2d", **sizes)
+    return config.part("attention")(config.part("order")((height, width, 1))), height * width
 
 
 # Scores far below zero are what sets off cuDNN's NaN at 64 keys more than a multiple of 128.
@@ -34,8 +34,8 @@ SMALL_CASES = {
     "odd window": Case(Window(20), 75),
     "ragged 1D blocks": Case(Blocks1D(7), 37),
     "ragged 2D blocks": Case(*blocks_2d(7, 11, (3, 3), (1, 4))),
-    "head of 12": Case(Window(20), 64, depths=(12, 12), offset=-120),
-    "relative terms": Case(Window(20), 64, depths=(32, 16)),
+    "head of 12": Case(Window(20), 64, dims=(12, 12), offset=-120),
+    "relative terms": Case(Window(20), 64, dims=(32, 16)),
     "cross-attention to 64 keys": Case(None, 33, keys=64, offset=-120),
 }
 FULL_CASES = {
@@ -47,25 +47,25 @@ FULL_CASES = {
     "upscaling 2D": Case(*blocks_2d(32, 96, (8, 16), (8, 32)), (8, 8), (64, 64), offset=-120),
     "encoder": Case(None, 192, (8, 8), (64, 64), offset=-120),
     "cross-attention to 192 keys": Case(None, 3072, (8, 8), (64, 64), keys=192, offset=-120),
-    "head of 160": Case(Window(104), 1024, depths=(160, 160)),
+    "head of 160": Case(Window(104), 1024, dims=(160, 160)),
 }
 
 
-def dense_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
-    _, length, heads, depth = queries.shape
+def plain_attention(queries: Array, keys: Array, values: Array, pattern: Pattern | None) -> Array:
+    _, length, heads, head_dim = queries.shape
     keys, values = (jnp.repeat(x, heads // x.shape[2], 2) for x in (keys, values))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest") / np.sqrt(depth)
-    visible = pattern.visible(np.arange(length)[:, None], np.arange(length)) if pattern else True
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible), values, precision="highest")
+    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest") / np.sqrt(head_dim)
+    mask = pattern.visible(np.arange(length)[:, None], np.arange(length)) if pattern else True
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=mask), values, precision="highest")
 
 
 def forward_and_backward(kernel: Callable[..., Array], case: Case, dtype: Any = jnp.float32) -> list[np.ndarray]:
     """The result, and the gradients of queries, keys and values, for random numbers that bfloat16 holds exactly."""
     random, count = np.random.default_rng(0), case.keys or case.length
-    queries, cotangent = (random.normal(size=(2, case.length, case.heads[0], depth)) for depth in case.depths)
-    keys, values = (random.normal(size=(2, count, case.heads[1], depth)) for depth in case.depths)
+    queries, cotangent = (random.normal(size=(2, case.length, case.heads[0], head_dim)) for head_dim in case.dims)
+    keys, values = (random.normal(size=(2, count, case.heads[1], head_dim)) for head_dim in case.dims)
     if case.offset:
-        queries[..., 0], keys[..., 0] = case.offset * case.depths[0] ** 0.5 / 4, 4
+        queries[..., 0], keys[..., 0] = case.offset * case.dims[0] ** 0.5 / 4, 4
 
     @jax.jit
     def both(cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
@@ -78,7 +78,7 @@ def forward_and_backward(kernel: Callable[..., Array], case: Case, dtype: Any = 
 
 def relative_error(kernel: Callable[..., Array], case: Case, dtype: Any) -> float:
     """The worst of the result and the three gradients. It is NaN if any of their numbers is."""
-    pairs = zip(forward_and_backward(kernel, case, dtype), forward_and_backward(dense_attention, case), strict=True)
+    pairs = zip(forward_and_backward(kernel, case, dtype), forward_and_backward(plain_attention, case), strict=True)
     # The offset's own feature has a gradient of zero that is a sum of huge terms, so it need only be finite.
     first = 1 if case.offset else 0
     errors = [

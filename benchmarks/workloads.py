@@ -1,6 +1,6 @@
 """Any experiment's model at its own size, with made-up examples: what is needed to compile or run its programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,16 +11,17 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from image_transformer.batching import Arrays
 from image_transformer.config import Config
-from image_transformer.config_file import Settings, layered
-from image_transformer.layers.sampling import Sampling, sample
-from image_transformer.measuring.benchmark import CLASSES, image_shape
-from image_transformer.model.drawing import draw_images
-from image_transformer.model.image_model import ImageModel
-from image_transformer.trained import batch_sizes
+from image_transformer.data.source import ImageShape
+from image_transformer.evaluation.benchmark import CLASSES, image_shape
+from image_transformer.layers.decoding import Sampling, sample
+from image_transformer.model.image_model import ImageModel, sample_images
+from image_transformer.run import sampling_batch_size
+from image_transformer.settings import Settings
+from image_transformer.training.batches import Arrays
+from image_transformer.training.configs import EXPERIMENTS, layered, owned_keys
+from image_transformer.training.weights import Weights, abstract_model
 
-EXPERIMENTS = Path(__file__).parent.parent / "experiments"
 random = np.random.default_rng(0)
 
 
@@ -34,7 +35,7 @@ class Workload(NamedTuple):
 
 
 def workload(experiment: str, settings: Settings) -> Workload:
-    """Of a file, a file's name under experiments/, "quickstart", or the defaults of one of the other experiments."""
+    """The workload of a file, a file's name under experiments/, "quickstart", or another experiment's defaults."""
     others = {"quickstart": images, "music": music, "translation": translation, "molecules": molecules}
     if experiment in others:
         return others[experiment](None, settings)
@@ -51,9 +52,9 @@ def images(path: Path | None, settings: Settings) -> Workload:
         pixels = random.integers(0, 256, (count, *shape), np.uint8)
         return {"images": pixels, "labels": numbers % len(CLASSES), "numbers": numbers}
 
-    make_model = partial(ImageModel, config.model, shape, classes=len(CLASSES))
-    drawing = 0, np.uint32(0), Sampling(), None
-    return Workload(config, make_model, examples, draw_images, batch_sizes.for_drawing, drawing)
+    make_model = partial(ImageModel, config.model, shape, classes=CLASSES)
+    sampling = 0, np.uint32(0), Sampling(), None
+    return Workload(config, make_model, examples, sample_images, sampling_batch_size, sampling)
 
 
 def music(path: Path | None, settings: Settings) -> Workload:
@@ -76,7 +77,8 @@ def music(path: Path | None, settings: Settings) -> Workload:
 
 
 def translation(path: Path | None, settings: Settings) -> Workload:
-    from experiments.translation.config import OTHER_BEAMS, Config, Search
+    from experiments.translation import OTHER_BEAMS, Search
+    from experiments.translation.config import Config
     from experiments.translation.model import Translator
     from experiments.translation.search import beam_search
 
@@ -108,6 +110,16 @@ def molecules(path: Path | None, settings: Settings) -> Workload:
 
     config = layered(Config(), path, settings)
     return Workload(config, partial(MoleculeModel, config.model), examples, MoleculeModel.__call__, lambda _: BATCH)
+
+
+def abstract_image_model(config: Config, shape: ImageShape, classes: Sequence[str]) -> tuple[nnx.GraphDef, Weights]:
+    return abstract_model(partial(ImageModel, config.model, shape, classes=classes))
+
+
+def owned(settings: Settings, experiment: str | Path | None = None) -> Settings:
+    """Of settings for many kinds, those that the experiment's kinds own."""
+    keys = set(owned_keys(Config(), experiment, settings))
+    return {key: value for key, value in settings.items() if key in keys}
 
 
 def abstract(arrays: Any, sharding: jax.sharding.Sharding) -> Any:

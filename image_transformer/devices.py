@@ -12,11 +12,13 @@ import joblib
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from image_transformer.errors import UserError
+from image_transformer.messages import UserError
+
+__all__ = ["platform"]
 
 Tree = TypeVar("Tree")
 AXIS = "devices"
-COPIED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+REPLICATED, SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 
 
 def use_cores() -> None:
@@ -31,7 +33,7 @@ def use_cores() -> None:
 
 
 def platform() -> str:
-    """'cpu', 'gpu' or 'tpu'. Every choice of kernel and precision goes through here."""
+    """The platform is 'cpu', 'gpu' or 'tpu'. Every choice of kernel and precision goes through here."""
     return jax.default_backend()
 
 
@@ -47,7 +49,7 @@ def compute_dtype(precision: str) -> jnp.dtype:
 
 @contextlib.contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """Programs are traced in this. Left alone, an accelerator rounds float32 factors to TF32 or bfloat16."""
+    """Programs are traced in this context. Left alone, an accelerator rounds float32 factors to TF32 or bfloat16."""
     exact = precision == "float32" and platform() != "cpu"
     with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
         yield
@@ -98,7 +100,7 @@ def mesh() -> Mesh:
     return Mesh(sorted(jax.devices(), key=lambda device: device.process_index), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def sharding(spec: PartitionSpec = COPIED) -> NamedSharding:
+def sharding(spec: PartitionSpec = REPLICATED) -> NamedSharding:
     return NamedSharding(mesh(), spec)
 
 
@@ -118,15 +120,15 @@ def own_share(indices: np.ndarray) -> np.ndarray:
 
 def from_hosts(share: Any) -> Any:
     """One batch, split over all devices, from each host's share of it."""
-    return jax.make_array_from_process_local_data(sharding(SPLIT), share)
+    return jax.make_array_from_process_local_data(sharding(SHARDED), share)
 
 
 def per_device(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Compile `function(weights, batch, *settings)` for each device to run alone on its share of the batch."""
 
     def on_all(weights: Any, batch: Any, *settings: Any) -> jax.Array:
-        specs = (COPIED, SPLIT, *[COPIED] * len(settings))
-        on_each = jax.shard_map(function, mesh=mesh(), in_specs=specs, out_specs=SPLIT, check_vma=False)
+        specs = (REPLICATED, SHARDED, *[REPLICATED] * len(settings))
+        on_each = jax.shard_map(function, mesh=mesh(), in_specs=specs, out_specs=SHARDED, check_vma=False)
         return on_each(weights, batch, *settings)
 
     return jax.jit(on_all)

@@ -7,7 +7,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import cast
 
-from image_transformer.errors import UserError, require
+from image_transformer.messages import UserError, require
+
+__all__ = ["cache_root", "text_of", "write_whole"]
 
 
 def in_a_bucket(path: str | os.PathLike[str]) -> bool:
@@ -60,7 +62,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a hidden path to write to, which takes the place of `path` if the block succeeds."""
+    """This gives a hidden path to write to, which takes the place of `path` if the block succeeds."""
     partial = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")  # no link can lie in wait under a random name
     try:
         with naming(path):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from image_transformer import devices, messages
-from image_transformer.errors import UserError, require
+from image_transformer.messages import UserError, require
 
 
 def join_hosts(coordinator: str | None = None, count: int | None = None, index: int | None = None) -> None:

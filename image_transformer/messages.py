@@ -1,10 +1,34 @@
-"""What the user is told along the way. It goes to standard error, leaving standard output to results."""
+"""What the user is told: errors, and progress. Both go to standard error, leaving standard output to results."""
 
 import sys
+from importlib import import_module
 
 from tqdm import tqdm
 
+__all__ = ["UserError", "counted", "progress", "require", "say"]
+
 muted = False  # on every host but the first
+
+
+class UserError(ValueError):
+    """A user's mistake, with its cause and its cure. The commands print it without a traceback."""
+
+
+class Diverged(UserError):
+    """Training met a number that is not finite. A sweep goes on to its next run."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_library(module: str, package: str, feature: str) -> None:
+    """A library that only one feature uses is imported there. This finds a missing one before the long work."""
+    try:
+        import_module(module)
+    except ImportError as error:
+        raise UserError(f"{feature} needs {package} ({error}). Run: pip install {package}") from error
 
 
 def say(message: str) -> None:
@@ -13,7 +37,7 @@ def say(message: str) -> None:
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
-    """Such as "1 image" or "2,000 images"."""
+    """A count in words, such as "1 image" or "2,000 images"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 

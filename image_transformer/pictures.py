@@ -6,17 +6,46 @@ import mimetypes
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from matplotlib import get_data_path
+from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
-from image_transformer.errors import require
 from image_transformer.files import replacing
-from image_transformer.lettering import USUAL_FONT, escaped, font_for
-from image_transformer.messages import counted
+from image_transformer.messages import counted, require
+
+USUAL_FONT = str(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"))  # Pillow's own lacks accents
+
+
+@cache
+def characters_of(font: str) -> frozenset[str]:
+    return frozenset(filter(str.isprintable, map(chr, FT2Font(font).get_charmap())))
+
+
+def escaped(text: str, fonts: Iterable[str]) -> str:
+    """The text with Python's escapes for characters that none of the fonts has, which would all be blank boxes."""
+    known = [characters_of(font) for font in fonts]
+    return "".join(char if any(char in own for own in known) else ascii(char)[1:-1] for char in text)
+
+
+def font_for(text: str) -> str:
+    """The first font on this machine that has all the characters, or else the usual one."""
+
+    def fonts() -> Iterator[str]:
+        yield USUAL_FONT
+        from matplotlib.font_manager import fontManager  # slow to import
+
+        regular = (font for font in fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name)
+        yield from (font.fname for font in sorted(regular, key=lambda font: (font.weight != 400, font.fname)))
+
+    wanted = set(filter(str.isprintable, text))
+    return next((font for font in fonts() if wanted <= characters_of(font)), USUAL_FONT)
+
 
 GAP = 4
 HEADING = 24

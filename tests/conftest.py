@@ -14,7 +14,12 @@ if version("jaxlib").startswith("0.10."):  # its older code generator compiles t
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
+import jaxtyping
 import pytest
+
+# Every call in these packages has the shapes and types of its arrays checked against its annotations.
+jaxtyping.install_import_hook(["image_transformer.layers", "image_transformer.model"], "shapes.checked")
+
 from tiny import TINY, write_splits
 
 import image_transformer as it

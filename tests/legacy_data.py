@@ -1,6 +1,6 @@
 """Data that today's rules read otherwise than those of format version 1.
 
-stored_runs/1/readings.json holds what that release made of each: its run's facts and hashes.
+stored_runs/1/readings.json holds what that release made of each: its run's metadata and hashes.
 """
 
 import shutil

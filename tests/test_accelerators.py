@@ -11,17 +11,16 @@ from flax import nnx
 from tiny import noise, random_run, scores, tiny_config
 
 import image_transformer as it
+from benchmarks.workloads import abstract_image_model
 from image_transformer import devices, hosts
-from image_transformer.config_file import replace
-from image_transformer.layers.kernels.choice import whole_attention
-from image_transformer.layers.kernels.relative import skewed_attention
+from image_transformer.layers.attention import attention
+from image_transformer.layers.decoding import Sampling
 from image_transformer.layers.patterns import Blocks1D, Window
-from image_transformer.layers.sampling import Sampling
-from image_transformer.model.drawing import draw_images
-from image_transformer.trained.run import outline_for
+from image_transformer.layers.relative import skewed_attention
+from image_transformer.model.image_model import sample_images
+from image_transformer.settings import replace
 from image_transformer.training import step as steps
-from image_transformer.training.state import initial_state, outline_state
-from image_transformer.training.step import make_step, memory_needed, step_that_fits
+from image_transformer.training.step import abstract_state, initial_state, make_step, memory_needed, step_that_fits
 from image_transformer.training.weights import describe, on_devices, split
 
 
@@ -38,11 +37,11 @@ class T4:
 
 def lowered(config, shape):
     """A training step and sampling, as text for CUDA."""
-    graph, weights = outline_for(config, shape, ())
+    graph, weights = abstract_image_model(config, shape, ())
     batch = devices.from_hosts({"images": noise(4, shape), "numbers": np.arange(4)})
-    state = outline_state(weights, config.train, config.optimizer)
+    state = abstract_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
-    draw = on_devices(graph, draw_images).trace(weights, batch, 0, 0, Sampling(), None)
+    draw = on_devices(graph, sample_images).trace(weights, batch, 0, 0, Sampling(), None)
     return [traced.lower(lowering_platforms=("cuda",)).as_text() for traced in (step, draw)]
 
 
@@ -58,7 +57,7 @@ def test_a_t4_scores_pretrained_in_float32_and_says_so(as_if_on_a_t4, capsys):
 )
 def test_any_head_size_gets_a_kernel_and_it_is_the_one_named(as_if_on_a_gpu, changes, kernel):
     config = tiny_config("raster", precision="mixed", **changes)
-    assert f"in bfloat16 with {kernel} attention" in describe(nnx.merge(*outline_for(config, (4, 6, 1), ())))
+    assert f"in bfloat16 with {kernel} attention" in describe(nnx.merge(*abstract_image_model(config, (4, 6, 1), ())))
     assert ("cudnn" in lowered(config, (4, 6, 1))[0]) == (kernel == "cuDNN")
 
 
@@ -66,7 +65,7 @@ def test_any_head_size_gets_a_kernel_and_it_is_the_one_named(as_if_on_a_gpu, cha
 @pytest.mark.parametrize("length", [15, 63, 64, 191, 192, 320])
 def test_cudnn_gets_no_length_at_which_its_gradient_fails(as_if_on_a_gpu, key_counts, pattern, length):
     x = jax.ShapeDtypeStruct((1, length, 1, 8), jnp.bfloat16)
-    assert jax.eval_shape(jax.grad(lambda x: whole_attention(x, x, x, pattern).sum()), x).shape == x.shape
+    assert jax.eval_shape(jax.grad(lambda x: attention(x, x, x, pattern).sum()), x).shape == x.shape
     assert key_counts
     assert all(count % 128 != 64 for count in key_counts)
 
@@ -75,7 +74,7 @@ def test_cudnn_gets_no_length_at_which_its_gradient_fails(as_if_on_a_gpu, key_co
 def test_only_a_cpu_takes_a_tile_at_a_time(monkeypatch, skewed):
     def loops():
         x, table = jnp.zeros((16, 1024, 2, 8)), [jnp.zeros((9, 8))] * skewed
-        kernel = skewed_attention if skewed else whole_attention
+        kernel = skewed_attention if skewed else attention
         return "scan[" in str(jax.make_jaxpr(jax.grad(lambda x: kernel(x, x, x, Window(100), *table).sum()))(x))
 
     assert loops()
@@ -95,7 +94,7 @@ def test_no_gradient_is_scattered_in_bfloat16(as_if_on_a_gpu, family, shape, hea
 def test_2d_sampling_has_no_loop_of_unknown_length():
     run = random_run("wide_2d", "none")
     batch = {"images": noise(2, run.image_shape), "numbers": np.arange(2)}
-    program = str(run._draw.trace(run._weights, batch, 0, 0, Sampling(), None).jaxpr)
+    program = str(run._sample.func.trace(run.weights, batch, 0, 0, Sampling(), None).jaxpr)
     assert program.count("scan[") >= 2
     assert "while[" not in program
 
@@ -118,7 +117,7 @@ def test_a_step_takes_the_microbatches_that_fit_and_gives_the_same_result(as_if_
         with jax.log_compiles():
             after, _ = step(state, batch, 0, 1)
         assert not [record for record in caplog.records if "XLA compilation" in record.message]
-        return count, memory_needed(step.lower(outline_state(*arguments), batch, 0, 1).compile()), after["optimizer"]
+        return count, memory_needed(step.lower(abstract_state(*arguments), batch, 0, 1).compile()), after["optimizer"]
 
     count, whole, expected = fitted()
     assert count == 1

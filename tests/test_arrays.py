@@ -8,8 +8,8 @@ import pytest
 from tiny import class_names, noise, opened, pixels
 
 from image_transformer import UserError
-from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
+from image_transformer.data.source import DataConfig
 
 IMAGES = noise(6, (5, 7, 3))
 
@@ -190,7 +190,7 @@ def test_a_run_knows_its_deep_pictures_in_any_company(tmp_path):
     deep[0] *= 16
     np.save(tmp_path / "all.npy", deep)
     np.save(tmp_path / "dark.npy", np.concatenate([deep[1:], deep[1:2, ::-1]]))
-    dark = open_dataset(DataConfig(str(tmp_path / "dark.npy")), relit=True).first
+    dark = open_dataset(DataConfig(source=str(tmp_path / "dark.npy")), relit=True).first
     assert dark.among(opened(tmp_path / "all.npy").first.marks).tolist() == [True] * 5 + [False]
 
 

@@ -6,17 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxtyping import TypeCheckError
 
-from benchmarks.kernels import SMALL_CASES, Case, blocks_2d, dense_attention, forward_and_backward, relative_error
-from image_transformer.layers.cache import read
-from image_transformer.layers.feed_forward import shifted
-from image_transformer.layers.kernels.blocked import blocked_attention
-from image_transformer.layers.kernels.cudnn import fused_attention
-from image_transformer.layers.kernels.dense import attend
-from image_transformer.layers.kernels.relative import folded_in, related_attention, skewed_attention
-from image_transformer.layers.kernels.splash import splash_attention
+from benchmarks.kernels import SMALL_CASES, Case, blocks_2d, forward_and_backward, plain_attention, relative_error
+from image_transformer.layers.attention import AttentionInputs
+from image_transformer.layers.kernels import blocked_attention, cudnn_attention, dense_attention, heads_first_attention
+from image_transformer.layers.kv_cache import read
 from image_transformer.layers.patterns import Blocks1D, Window
-from image_transformer.layers.trace import Scoring
+from image_transformer.layers.relative import fold_in_bias, skewed_attention
+from image_transformer.layers.splash import splash_attention
+from image_transformer.layers.transformer import shifted
 
 CASES = {
     "window of one": (Window(1), 5),
@@ -32,14 +31,14 @@ CASES = {
 
 
 def assert_equals_dense(kernel, case):
-    expected = forward_and_backward(dense_attention, case)
+    expected = forward_and_backward(plain_attention, case)
     for fast, dense in zip(forward_and_backward(kernel, case), expected, strict=True):
         np.testing.assert_allclose(fast, dense, atol=2e-5)
 
 
 @pytest.mark.parametrize(("pattern", "length"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize(
-    "kernel", [blocked_attention, partial(fused_attention, implementation="xla")], ids=["blocked", "fused"]
+    "kernel", [blocked_attention, partial(cudnn_attention, implementation="xla")], ids=["blocked", "fused"]
 )
 def test_fast_attention_equals_dense(kernel, pattern, length, monkeypatch):
     if kernel is not blocked_attention:  # where the tiles' gradient is a gather
@@ -49,7 +48,7 @@ def test_fast_attention_equals_dense(kernel, pattern, length, monkeypatch):
 
 @pytest.mark.parametrize("name", ["window", "1D ragged", "2D ragged", "full"])
 def test_a_tile_at_a_time_equals_dense(monkeypatch, name):
-    monkeypatch.setattr("image_transformer.layers.kernels.blocked.CPU_SCORE_BYTES", 0)
+    monkeypatch.setattr("image_transformer.layers.kernels.CPU_SCORE_BYTES", 0)
     assert_equals_dense(blocked_attention, Case(*CASES[name]))
 
 
@@ -64,7 +63,7 @@ def test_splash_attention_equals_dense(pattern, length):
 
 @pytest.mark.parametrize("case", SMALL_CASES.values(), ids=SMALL_CASES)
 def test_padding_for_cudnn_changes_nothing(case):
-    assert relative_error(partial(fused_attention, implementation="xla"), case, jnp.float32) < 1e-4
+    assert relative_error(partial(cudnn_attention, implementation="xla"), case, jnp.float32) < 1e-4
 
 
 def test_the_comparison_notices_a_wrong_mask_and_a_gradient_that_is_not_finite():
@@ -93,7 +92,9 @@ def test_relative_terms_equal_a_look_up_by_offset():
     (queries, keys, values), tables = rng.standard_normal((3, 1, 18, 1, 4), "f"), rng.standard_normal((2, 5, 4), "f")
     row, column = np.moveaxis((coordinates - coordinates[:, None]).clip(-2, 2) + 2, -1, 0)
     scores = np.einsum("qd,qkd->qk", queries[0, :, 0], keys[0, :, 0] + tables[0, row] + tables[1, column]) / 2
-    attended = attend(*folded_in(queries, keys, tables, coordinates, (3, 6)), values, None)
+    attended = dense_attention(
+        *fold_in_bias(*map(jnp.asarray, (queries, keys, tables, coordinates)), (3, 6)), jnp.asarray(values), None
+    )
     np.testing.assert_allclose(attended[0, :, 0], jax.nn.softmax(scores) @ values[0, :, 0], atol=1e-5)
 
 
@@ -115,28 +116,15 @@ def test_skewing_equals_a_look_up_by_distance(name, farthest, platform, monkeypa
         np.testing.assert_allclose(skewed, expected, atol=5e-5)
 
 
-def test_relation_terms_equal_message_passing():
-    rng = np.random.default_rng(2)
-    relations, tables = rng.integers(5, size=(2, 9, 9)), rng.standard_normal((2, 5, 16), "f")
-    visible = (rng.random((2, 9, 9)) < 0.5) | np.eye(9, dtype=bool)
-
-    def explicit(queries, keys, values, pattern):
-        keys, messages = (x.repeat(2, 2)[:, None] + t[relations][:, :, :, None] for x, t in zip((keys, values), tables))  # noqa: B905
-        weights = jax.nn.softmax(jnp.einsum("bqhd,bqkhd->bhqk", queries, keys) / 4, where=visible[:, None])
-        return jnp.einsum("bhqk,bqkhd->bqhd", weights, messages)
-
-    found = forward_and_backward(lambda *x, pattern: related_attention(*x, visible, relations, tables), Case(None, 9))
-    for fast, expected in zip(found, forward_and_backward(explicit, Case(None, 9)), strict=True):
-        np.testing.assert_allclose(fast, expected, atol=5e-5)
-
-
 def test_traced_weights_and_memory_of_skewed_attention():
     rng, pattern, length = np.random.default_rng(0), Window(512), 512
     (queries, keys), table = rng.standard_normal((2, 1, length, 1, 32), "f"), jnp.asarray(rng.standard_normal((41, 32)))
     kernel = jax.jit(partial(skewed_attention, pattern=pattern))
     weights = kernel(queries, keys, np.eye(length, dtype="f")[None, :, None], table=table)[0, :, 0]
     np.testing.assert_allclose(
-        Scoring(queries, keys, pattern, table).weights(np.arange(length))[0, 0], weights, atol=1e-5
+        AttentionInputs(jnp.asarray(queries), keys, pattern, table).weights(jnp.arange(length))[0, 0],
+        weights,
+        atol=1e-5,
     )
     gradient = jax.jit(jax.grad(lambda table: jnp.square(kernel(queries, keys, keys, table=table)).sum()))
     assert gradient.lower(table).compile().memory_analysis().temp_size_in_bytes < 4 * length**2 * 32 / 8
@@ -154,8 +142,38 @@ def test_local_attention_does_work_linear_in_the_length(kind):
     assert long["bytes accessed"] < 11 * short["bytes accessed"]
 
 
-def test_the_token_shifts_gradient_equals_autodiff():
+@pytest.mark.parametrize("neighbours", [[-1, 0, -1, 1, 4, 2], [-1, 0, 0, 1, 0, 1]], ids=["distinct", "shared"])
+def test_the_token_shifts_gradient_equals_autodiff(neighbours):
     x, gradient = jax.random.normal(jax.random.key(0), (2, 2, 6, 3))
-    neighbours = jnp.array([-1, 0, -1, 1, 4, 2])
-    found, expected = (jax.vjp(lambda x, read=read: read(x, neighbours), x)[1](gradient) for read in (shifted, read))
-    np.testing.assert_array_equal(found, expected)
+    found = jax.vjp(lambda x: shifted(x, np.array(neighbours)), x)[1](gradient)
+    np.testing.assert_allclose(found, jax.vjp(lambda x: read(x, jnp.array(neighbours)), x)[1](gradient), rtol=1e-6)
+
+
+def test_a_learned_bias_gets_the_gradient_of_the_formula():
+    queries, keys, values = jax.random.normal(jax.random.key(0), (3, 2, 5, 2, 4))
+    bias, mask = jax.random.normal(jax.random.key(1), (2, 2, 5, 5)), np.tri(5, dtype=bool)
+
+    def ours(bias):
+        return heads_first_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, bias)
+
+    def formula(bias):
+        weights = jax.nn.softmax((jnp.einsum("bqhd,bkhd->bhqk", queries, keys) + bias) / 2, where=mask)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, values)
+
+    found, expected = (jax.vjp(function, bias)[1](queries)[0] for function in (ours, formula))
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_subclass_with_its_own_mask_does_not_take_its_parents_short_cut():
+    class EveryOther(Window):
+        def visible(self, query, key):
+            return super().visible(query, key) & ((query - key) % 2 == 0)
+
+    assert_equals_dense(partial(cudnn_attention, implementation="xla"), Case(EveryOther(20), 40))
+
+
+def test_the_tests_check_annotated_shapes():
+    x = jnp.zeros((1, 4, 2, 8))
+    with pytest.raises(TypeCheckError):
+        blocked_attention(x, x, x[:, :3], None)

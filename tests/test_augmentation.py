@@ -6,8 +6,8 @@ import pytest
 from tiny import noise, random_run
 
 import image_transformer as it
-from image_transformer.config_file import replace
-from image_transformer.model.augmentation import transform
+from image_transformer.model.conditioners import transform
+from image_transformer.settings import replace
 
 
 def transformed(image, share, count=1500):
@@ -35,7 +35,7 @@ def test_the_rest_of_the_share_is_left_alone():
 def test_training_scores_the_changed_image_given_the_change_and_scoring_the_image_itself():
     run = random_run("raster", "small_image", augmentation=0.5)
     images, keys = noise(8, run.image_shape), jax.random.split(jax.random.key(0), 8)
-    tokens = jax.jit(lambda: run.model.whole_pass({"images": images}, keys)[1])()
+    tokens = jax.jit(lambda: run.model.forward({"images": images}, keys)[1])()
     changed = run.model.order.to_images(np.asarray(tokens, np.uint8))
     same = (changed == images).all((1, 2, 3))
     assert 0 < same.sum() < 8

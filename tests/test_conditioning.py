@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
-from tiny import CLASSES, SHAPE, call, noise, random_run, write_pictures
+from tiny import CLASSES, SHAPE, UPSCALING, call, noise, random_run, write_pictures
 
 import image_transformer as it
-from image_transformer.config_file import replace
 from image_transformer.data.dataset import Split
-from image_transformer.data.fitting import area_resize
-from image_transformer.measuring.choosing import labelled_for
-from image_transformer.measuring.upscaling import bicubic, quality
-from image_transformer.model.small_image import shrink
+from image_transformer.data.preparing import area_resize
+from image_transformer.evaluation.held_out import labelled_for
+from image_transformer.evaluation.super_resolution import bicubic, quality
+from image_transformer.model.conditioners import shrink
 from image_transformer.pictures import GAP, HEADING, contact_sheet
+from image_transformer.settings import replace
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def class_run(config, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def upscale_run(config, tmp_path_factory):
-    return it.train(replace(config, {"model.conditioning": "small_image"}), tmp_path_factory.mktemp("upscale"))
+    return it.train(replace(config, UPSCALING), tmp_path_factory.mktemp("upscale"))
 
 
 def cells(path, rows, columns):
@@ -49,8 +49,10 @@ def test_labels_are_names_or_numbers():
 
 def test_label_dropout_trains_the_any_class_in_its_share():
     model = random_run("raster", "class", label_dropout=0.25).model
-    (vectors,) = model.condition({"labels": np.zeros(4000, int)}, jax.random.split(jax.random.key(0), 4000)).vectors
-    assert (vectors == model.labels(model.any_class)).all(1).mean() == pytest.approx(0.25, abs=0.03)
+    labels, keys = model.conditioners["labels"], jax.random.split(jax.random.key(0), 4000)
+    assert (labels.encode(jax.numpy.zeros(4000, int), keys) == labels.vectors.table[-1]).all(1).mean() == pytest.approx(
+        0.25, abs=0.03
+    )
 
 
 def test_guidance_extrapolates_from_any_class_to_the_label():
@@ -128,8 +130,8 @@ def test_fine_tuning_gains_changes_and_loses_classes_and_keeps_the_rest(run, con
     parent = it.train(replace(config, {"model.conditioning": "class"}), tmp_path / "parent")
     changed, lost = tuned(parent, "changed", "class", ["bee", "wasp"]), tuned(parent, "lost", "none", ["a"])
     assert changed.classes == ("bee", "wasp")
-    table = np.asarray(parent.model.labels.table[...])
-    np.testing.assert_allclose(changed.model.labels.table[...], [table[1], table.mean(0)], rtol=1e-5)
+    table = np.asarray(parent.conditioners["labels"].vectors.table[...])
+    np.testing.assert_allclose(changed.conditioners["labels"].vectors.table[...], [table[1], table.mean(0)], rtol=1e-5)
     np.testing.assert_allclose(lost.bits(images), changed.bits(images, "wasp"), rtol=1e-4)
     with pytest.raises(it.UserError, match=r"model\.width was 16, now 24"):
         tuned(parent, "wider", "class", ["a"], **{"model.width": 24})

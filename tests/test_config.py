@@ -5,7 +5,7 @@ import tomli_w
 from tiny import ROOT
 
 from image_transformer import Config, UserError, read_config
-from image_transformer.config_file import parse_override, settings_of, tables_of
+from image_transformer.settings import parse_override, settings_of, tables_of
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from tiny import SHAPE, noise, opened, pixels, scores, write_pictures, write_spl
 
 import image_transformer as it
 from image_transformer import UserError
-from image_transformer.config import DataConfig
-from image_transformer.config_file import replace as with_settings
-from image_transformer.data import cache, photos
+from image_transformer.data.arrays import cut_photo
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
+from image_transformer.data.source import DataConfig, cached
+from image_transformer.settings import replace as with_settings
 
 
 def carved(images):
@@ -36,7 +36,7 @@ def test_three_different_images_are_enough():
 
 
 def test_no_pixel_of_the_photos_is_in_two_splits():
-    pixels = [np.unique(images) for images in photos.cut_photo(np.arange(96 * 451).reshape(96, 451, 1).repeat(3, 2))]
+    pixels = [np.unique(images) for images in cut_photo(np.arange(96 * 451).reshape(96, 451, 1).repeat(3, 2))]
     assert len(np.unique(np.concatenate(pixels))) == sum(map(len, pixels))
 
 
@@ -62,7 +62,7 @@ def test_labels_are_matched_by_name():
 
 def test_the_cache_follows_its_source_and_keeps_one_state(tmp_path, monkeypatch):
     monkeypatch.setenv("IMAGE_TRANSFORMER_CACHE", str(tmp_path / "cache"))
-    config, file = DataConfig(str(tmp_path / "images")), tmp_path / "images/a.bmp"
+    config, file = DataConfig(source=str(tmp_path / "images")), tmp_path / "images/a.bmp"
     write_pictures(file.parent, ["a.bmp"])
     first, status = open_dataset(config), file.stat()
     with monkeypatch.context() as patch:
@@ -81,8 +81,8 @@ def test_an_interrupted_build_leaves_nothing_to_be_found():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        cache.cached("source", "stamp", "kind", interrupted)
-    assert cache.cached("source", "stamp", "kind", lambda file: file.write(b"whole")).read_bytes() == b"whole"
+        cached("source", "stamp", "kind", interrupted)
+    assert cached("source", "stamp", "kind", lambda file: file.write(b"whole")).read_bytes() == b"whole"
 
 
 def test_a_folder_smaller_than_a_batch_trains_moves_and_is_scored_without_a_leak(config, tmp_path):
@@ -131,7 +131,7 @@ def test_copies_and_patches_do_not_shrink_the_standard_error(run, tmp_path):
 def test_an_array_may_move_while_in_use_but_not_change(tmp_path):
     np.save(tmp_path / "a.npy", noise(5))
     os.utime(tmp_path / "a.npy", (0, 0))  # or a coarse clock might give the second file the same time
-    split = open_dataset(DataConfig(str(tmp_path / "a.npy"))).split("all")
+    split = open_dataset(DataConfig(source=str(tmp_path / "a.npy"))).split("all")
     moved = (tmp_path / "a.npy").rename(tmp_path / "b.npy")
     np.testing.assert_array_equal(split[:]["images"], noise(5))
     np.save(moved, noise(5, seed=1))
@@ -141,7 +141,9 @@ def test_an_array_may_move_while_in_use_but_not_change(tmp_path):
 
 def test_a_carved_split_is_the_same_at_any_size(tmp_path):
     np.save(tmp_path / "images.npy", noise(100, (8, 8, 3)))
-    native, small = (open_dataset(DataConfig(str(tmp_path / "images.npy"), size)).split("test") for size in (8, 4))
+    native, small = (
+        open_dataset(DataConfig(source=str(tmp_path / "images.npy"), size=size)).split("test") for size in (8, 4)
+    )
     assert list(native.rows) == list(small.rows)
 
 
@@ -233,4 +235,4 @@ def test_a_cache_that_cannot_be_locked_is_named_with_the_cure(tmp_path, monkeypa
     monkeypatch.setenv("IMAGE_TRANSFORMER_CACHE", str(tmp_path))
     monkeypatch.setattr("fcntl.flock", no_locks)
     with pytest.raises(UserError, match=f"{tmp_path}: .*No locks.*\nSet IMAGE_TRANSFORMER_CACHE"):
-        cache.cached("source", "stamp", "kind", print)
+        cached("source", "stamp", "kind", print)

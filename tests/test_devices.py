@@ -17,13 +17,12 @@ from tiny import ROOT, command, launch, noise, random_run, scores
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.config_file import replace
 from image_transformer.data.dataset import Split
+from image_transformer.settings import replace
 from image_transformer.training.batches import Batches
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import read_metrics
-from image_transformer.training.state import initial_state
-from image_transformer.training.step import make_step
+from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.step import initial_state, make_step
 from image_transformer.training.weights import split
 
 KINDS = ("none", "class", "small_image")

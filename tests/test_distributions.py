@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import logistic
 
-from image_transformer.model.mixtures import Logistics
+from image_transformer.model.distributions import Logistics
 
 VALUES = np.arange(256)
 

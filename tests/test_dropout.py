@@ -1,13 +1,10 @@
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
 from tiny import noise, random_run
 
-from image_transformer.layers.dropout import dropout
-from image_transformer.training.state import initial_state
-from image_transformer.training.step import make_step
+from image_transformer.layers.primitives import dropout
+from image_transformer.training.step import initial_state, make_step
 from image_transformer.training.weights import split
 
 
@@ -33,7 +30,7 @@ def test_no_two_examples_steps_or_branches_share_a_mask(monkeypatch):
 
     monkeypatch.setattr("image_transformer.layers.transformer.dropout", note_keys)
     run = random_run("paper_dmol", "small_image", layers=2)
-    (graph, weights), train, optimizer = split(run.model), replace(run.config.train, batch_size=4), run.config.optimizer
+    (graph, weights), train, optimizer = split(run.model), run.config.train.replace(batch_size=4), run.config.optimizer
     state, step = initial_state(weights, train, optimizer), make_step(graph, weights, train, optimizer)
     for number in range(2):
         state, _ = jax.block_until_ready(step(state, {"images": noise(4)}, number, 2))

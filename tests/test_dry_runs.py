@@ -8,7 +8,7 @@ import pytest
 from tiny import call, scores, weights
 
 import image_transformer as it
-from image_transformer.config_file import replace
+from image_transformer.settings import replace
 
 # Python refuses to import a module whose entry is None. A checkout that was never installed has no metadata.
 WITHOUT = """

@@ -4,17 +4,16 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ROOT, TINY, noise
+from tiny import ANY_TINY, ROOT, noise
 
 import image_transformer as it
+from benchmarks.workloads import abstract_image_model, owned
 from image_transformer import devices
-from image_transformer.layers.sampling import Sampling
-from image_transformer.model.drawing import draw_images
-from image_transformer.trained.run import outline_for
+from image_transformer.layers.decoding import Sampling
+from image_transformer.model.image_model import sample_images
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import read_metrics
-from image_transformer.training.state import outline_state
-from image_transformer.training.step import make_step
+from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.step import abstract_state, make_step
 from image_transformer.workflows.experiment import fit
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
@@ -26,8 +25,8 @@ def test_it_trains_at_a_tiny_size(path, data, tmp_path):
     # With these equal too, files that differ only in their numbers share their compiled programs.
     settings |= {f"optimizer.{name}": 0.01 for name in ("learning_rate", "muon_learning_rate", "weight_decay")}
     settings |= {"model.dropout": 0.1, "model.full_attention_every": 0, "optimizer.beta2": 0.99}
-    settings["model.encoder_layers"] = min(it.read_config(path).model.encoder_layers, 1)
-    fit(it.read_config(path, TINY | settings), RunFolder(tmp_path))
+    settings["model.encoder_layers"] = min(getattr(it.read_config(path).model, "encoder_layers", 0), 1)
+    fit(it.read_config(path, owned(ANY_TINY | settings, path)), RunFolder(tmp_path))
     assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
 
 
@@ -36,18 +35,21 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     """Every layer lowers alike, so two stand for all: one local, and one full where there are any."""
     own = it.read_config(path).model
     fewer = {f"model.{name}": min(getattr(own, name), 2) for name in ("layers", "full_attention_every")}
-    config = it.read_config(path, fewer | {"model.encoder_layers": min(own.encoder_layers, 1), "train.batch_size": 2})
-    graph, weights = outline_for(config, (32, 32, 3), "0123456789")
-    state = outline_state(weights, config.train, config.optimizer)
+    encoder_layers = min(getattr(own, "encoder_layers", 0), 1)
+    config = it.read_config(path, fewer | {"model.encoder_layers": encoder_layers, "train.batch_size": 2})
+    graph, weights = abstract_image_model(config, (32, 32, 3), "0123456789")
+    state = abstract_state(weights, config.train, config.optimizer)
     batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
-    draw = jax.jit(lambda w: draw_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(weights)
+    draw = jax.jit(lambda w: sample_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(
+        weights
+    )
 
     model, program = config.model, str(step.jaxpr)
-    per_layer = (2 if model.attention == "blocks_1d" else 1) + (model.encoder_layers > 0)
+    per_layer = (2 if model.attention == "blocks_1d" else 1) + (encoder_layers > 0)
     for direction in ("fwd", "bwd"):
         calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
-        assert calls == model.layers * per_layer + model.encoder_layers
+        assert calls == model.layers * per_layer + encoder_layers
     assert all(count % 128 != 64 for count in key_counts)
     for traced in (step, draw):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
@@ -60,8 +62,8 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
     monkeypatch.setattr(devices, "platform", lambda: "tpu")
     settings = {"train.batch_size": 2, "train.shard_state": True, "model.layers": 2, "model.full_attention_every": 2}
     config = it.read_config(ROOT / f"experiments/{name}.toml", settings)
-    graph, weights = outline_for(config, (32, 32, 3), ())
-    state = outline_state(weights, config.train, config.optimizer)
+    graph, weights = abstract_image_model(config, (32, 32, 3), ())
+    state = abstract_state(weights, config.train, config.optimizer)
     step, batch = make_step(graph, weights, config.train, config.optimizer), {"images": noise(2, (32, 32, 3))}
     program = jax.export.export(step, platforms=["tpu"])(state, batch, 0, 1).mlir_module()
     assert program.count("@tpu_custom_call") >= 2 * 3  # for each pattern, a kernel forward and two backward
@@ -71,5 +73,5 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
     ("name", "millions"), [("cifar10_paper", 38.3), ("cifar10_fast", 7.1), ("cifar10_small_classes", 3.5)]
 )
 def test_the_headline_models_have_their_sizes(name, millions):
-    _, weights = outline_for(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
+    _, weights = abstract_image_model(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from tiny import ROOT, class_names, noise, opened, pixels, write_pictures
 
 from image_transformer import UserError, read_images
-from image_transformer.data.fitting import area_resize
+from image_transformer.data.preparing import area_resize
 
 RGB = noise(1, (6, 6, 3))[0]
 

@@ -11,8 +11,8 @@ from tiny import call, conditions, noise, random_run, write_splits
 
 import image_transformer as it
 from image_transformer import plots
-from image_transformer.config_file import replace
 from image_transformer.layers import attention
+from image_transformer.settings import replace
 from image_transformer.workflows.reports import curves_figure
 
 
@@ -20,7 +20,7 @@ from image_transformer.workflows.reports import curves_figure
     ("family", "conditioning"), [("wavefront", "class"), ("paper_2d", "none"), ("fast_2d", "none")]
 )
 def test_attention_maps_are_the_weights_that_the_kernel_uses(family, conditioning, monkeypatch):
-    run, kernel, used = random_run(family, conditioning), attention.whole_attention, []
+    run, kernel, used = random_run(family, conditioning), attention.attention, []
     image, given, order = noise(1, run.image_shape), conditions(run, 1), run.model.order
     channel = run.image_shape[2] - 1
     token = order.token_at(3, 4, channel)
@@ -32,7 +32,7 @@ def test_attention_maps_are_the_weights_that_the_kernel_uses(family, conditionin
         return kernel(queries, keys, values, pattern)
 
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "whole_attention", spy)
+        patch.setattr(attention, "attention", spy)
         weights = np.asarray(jax.jit(lambda batch: (run.model.bits(batch), used)[1])({"images": image} | given))
     expected = np.zeros((*weights.shape[:2], *run.image_shape[:2]))
     for other, (row, column) in enumerate(order.coordinates):
@@ -46,7 +46,7 @@ def test_attention_maps_are_the_weights_that_the_kernel_uses(family, conditionin
 def test_features_are_those_that_the_distribution_reads():
     run = random_run("wavefront", "none")
     images = noise(3, run.image_shape)
-    hidden = jax.jit(lambda images: run.model.whole_pass({"images": images})[0].hidden)(images)
+    hidden = jax.jit(lambda images: run.model.forward({"images": images})[0].hidden)(images)
     np.testing.assert_allclose(run.features(images, layer=2), hidden.mean(1), atol=1e-5)
     every = run.features(images)
     assert every.shape == (3, 3, 16)
@@ -59,7 +59,7 @@ def test_features_are_those_that_the_distribution_reads():
 
 
 def test_a_copy_of_a_training_image_is_found(run, data, monkeypatch):
-    monkeypatch.setattr("image_transformer.measuring.real_images.CHUNK_VALUES", 500)
+    monkeypatch.setattr("image_transformer.evaluation.held_out.CHUNK_VALUES", 500)
     training = np.load(data / "train.npz")["image"]
     images = np.stack([training[33], training[2] + 2])
     nearest, distances = it.nearest_training_images(run, images, count=2)

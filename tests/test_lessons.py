@@ -1,9 +1,8 @@
 import numpy as np
+from lessons import filters, residuals
 from scipy.ndimage import correlate
 from scipy.special import softmax
 from skimage import data, metrics, restoration
-
-from image_transformer.lessons import filters, residuals
 
 
 def test_weights_by_distance_are_a_gaussian_kernel():

@@ -1,7 +1,5 @@
 """Properties that every model has, whatever its parts."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,20 +8,14 @@ from flax import nnx
 from tiny import CLASSES, FAMILIES, MIXES, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
-from image_transformer.config import ModelConfig
-from image_transformer.layers.decoding import decode
-from image_transformer.model.drawing import ImageDecoder
-from image_transformer.model.image_model import ImageModel
-from image_transformer.model.order import Order
-from image_transformer.model.small_image import shrink
-from image_transformer.training.folder import RunFolder
-from image_transformer.training.state import initial_state
-from image_transformer.training.step import make_step
+from image_transformer.model.conditioners import shrink
+from image_transformer.model.image_model import ImageModel, ModelConfig
+from image_transformer.training.step import initial_state, make_step
 from image_transformer.training.weights import split
 
 MODELS = [(family, conditioning) for family in FAMILIES for conditioning in ("none", "class", "small_image")]
 EACH_FAMILY_ONCE = list(zip(FAMILIES, ["none", "class", "small_image", "small_image", "class", "none"], strict=True))
-MIXED = [(mix, "none") for mix in MIXES]
+MIXED = [(mix, "none") for mix in MIXES] + [(family, ("class", "small_image")) for family in ("paper_dmol", "raster")]
 
 
 @pytest.mark.parametrize(("family", "conditioning"), MODELS + MIXED)
@@ -40,33 +32,23 @@ class TestEveryModel:
         assert moved[~later].max() == 0
         assert (moved.max(1) > 0)[later.any(1)].all(), "a value that nothing depends on is a blind spot"
 
-    def test_bits_are_the_entries_of_distributions_that_sum_to_one(self, family, conditioning):
+    def test_it_passes_the_public_check_by_a_wide_margin(self, family, conditioning):
+        errors = it.check(run := random_run(family, conditioning))
+        assert errors.normalisation < 1e-5
+        assert errors.likelihood < 1e-4
+        # A channel mixture's sharp peaks magnify rounding; the others respond so faintly that they need a fine test.
+        assert errors.decoding < (2e-3 if run.config.model.distribution == "channel_mixture" else 4e-5)
+
+    def test_each_conditioner_counts_and_the_darkest_and_brightest_values_have_their_bits(self, family, conditioning):
         run = random_run(family, conditioning)
-        images = noise(2, run.image_shape)
+        images, given = noise(2, run.image_shape), conditions(run, 2)
         images[0, 1], images[0, 2] = 0, 255
-        log_probs, bits = run.log_probs(images, **conditions(run, 2)), run.bits(images, **conditions(run, 2))
+        log_probs, bits = run.log_probs(images, **given), run.bits(images, **given)
         assert log_probs.dtype == bits.dtype == np.float32
-        np.testing.assert_allclose(np.exp(log_probs).sum(-1), 1, atol=1e-5)
         own = np.take_along_axis(log_probs, images[..., None], -1)[..., 0]
         np.testing.assert_allclose(bits, -own / np.log(2), rtol=1e-4, atol=1e-4)
-        other = run.bits(images, **conditions(run, 2, seed=1))
-        assert (other != bits).any() == (conditioning != "none")
-
-    def test_cached_decoding_gives_the_full_pass_distributions(self, family, conditioning):
-        run = random_run(family, conditioning)
-        model, images, given = run.model, noise(2, run.image_shape), conditions(run, 2)
-        tokens = jnp.asarray(model.order.to_tokens(images), jnp.int32)
-
-        def keep_and_record(seen, log_probs, positions, channel):
-            return seen.at[:, positions, channel].set(log_probs), tokens[:, positions, channel]
-
-        spare_row = jnp.zeros((2, tokens.shape[1] + 1, tokens.shape[2], 256))  # unused lanes, at -1, land there
-        seen, decoded = jax.jit(lambda given: decode(ImageDecoder(model, given), 2, keep_and_record, spare_row))(given)
-        np.testing.assert_array_equal(decoded, tokens)
-        seen = model.order.to_images(np.asarray(seen)[:, :-1])
-        # A channel mixture's sharp peaks magnify rounding; the others respond so faintly that they need a fine test.
-        tolerance = 1e-3 if model.config.distribution == "channel_mixture" else 2e-5
-        np.testing.assert_allclose(seen, run.log_probs(images, **given), rtol=tolerance, atol=tolerance)
+        for keyword, other in conditions(run, 2, seed=1).items():
+            assert (run.bits(images, **given | {keyword: other}) != bits).any()
 
 
 @pytest.mark.parametrize("family", ["paper", "paper_dmol", "wavefront"])
@@ -87,22 +69,22 @@ def test_samples_follow_the_probabilities(family):
 def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     sizes = {"layers": 1, "width": 32, "mixture_width": 32, "feed_forward": 64, "components": 6, "block_width": 3}
     config = tiny_config(family, conditioning, **sizes, positions="learned", pre_norm=True)
-    optimizer = replace(config.optimizer, learning_rate=0.004, muon_learning_rate=0.003, beta2=0.9, weight_decay=0)
+    optimizer = config.optimizer.replace(learning_rate=0.004, muon_learning_rate=0.003, beta2=0.9, weight_decay=0)
     shape = (2, 4, FAMILIES[family][1][2])
     images, labels = 120 + noise(2, shape) // 16 + np.uint8([0, 8])[:, None, None, None], np.arange(2)
-    graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0), len(CLASSES)))
-    train = replace(config.train, batch_size=2)
+    graph, weights = split(ImageModel(config.model, shape, nnx.Rngs(0), CLASSES))
+    train = config.train.replace(batch_size=2)
     state, step = initial_state(weights, train, optimizer), make_step(graph, weights, train, optimizer)
     steps = 2000 if config.model.distribution == "dmol" else 800  # its scales start a hundred times too wide
     for number in range(steps):
-        state, (loss, _) = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
+        state, means = jax.block_until_ready(step(state, {"images": images, "labels": labels}, number, steps))
 
-    run = it.Run(nnx.merge(graph, state["weights"]), config, RunFolder(""), steps, CLASSES)
+    run = it.Run(nnx.merge(graph, state["weights"]), config)
     given = {"none": {}, "class": {"labels": labels}, "small_image": {"sources": shrink(images, 2)}}[conditioning]
     if given:
         np.testing.assert_array_equal(run.sample(2, temperature=0, **given), images)
     else:
-        assert loss * images[0].size > 0.99  # one bit says which of the two it is, and no model needs less
+        assert means["loss"] * images[0].size > 0.99  # one bit says which of the two it is, and no model needs less
         np.testing.assert_array_equal(run.complete(images, keep_rows=1, temperature=0), images)
     if not given and config.model.distribution != "dmol":  # which rarely splits its first pixel into two peaks
         assert {image.tobytes() for image in run.sample(32, top_p=0.8)} == {image.tobytes() for image in images}
@@ -135,13 +117,13 @@ def test_a_model_without_absolute_positions_draws_larger_pictures(family):
 def test_a_uniform_model_spends_eight_bits():
     run = random_run("paper")
     graph, weights = split(run.model)
-    uniform = it.Run(nnx.merge(graph, jax.tree.map(jnp.zeros_like, weights)), run.config, RunFolder(""), 0)
+    uniform = it.Run(nnx.merge(graph, jax.tree.map(jnp.zeros_like, weights)), run.config)
     np.testing.assert_allclose(uniform.bits(noise(2)), 8, rtol=1e-6)
 
 
 def test_a_wavefront_takes_156_passes_and_loses_no_neighbour():
     config = ModelConfig(radius=3)
-    wavefront, raster = (Order(replace(config, order=name), (32, 32, 3)) for name in ("wavefront", "raster"))
+    wavefront, raster = (config.replace(order=name).part("order")((32, 32, 3)) for name in ("wavefront", "raster"))
     assert wavefront.passes.shape == (156, 8)
     row, column = np.indices((32, 32))
     np.testing.assert_array_equal(wavefront.ranks()[..., 0] // 3, column + 4 * row)

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -33,6 +34,20 @@ AWKWARD = [
 
 def molecules(*arguments):
     main([str(argument) for argument in arguments])
+
+
+def test_graph_attention_equals_message_passing():
+    config, rng = ModelConfig(**SIZES, key_value_heads=1), np.random.default_rng(2)
+    layer = with_random_weights(partial(MoleculeModel, config)).transformer.layers[0].attention
+    x, relations = jax.random.normal(jax.random.key(0), (2, 9, 16)), rng.integers(5, size=(2, 9, 9))
+    mask = (rng.random((2, 9, 9)) < 0.5) | np.eye(9, dtype=bool)
+    own = zip(layer.keys_and_values(x), layer.related[...], strict=True)
+    keys, messages = (y.repeat(2, 2)[:, None] + table[relations][:, :, :, None] for y, table in own)
+    weights = jax.nn.softmax(np.einsum("bqhd,bqkhd->bhqk", layer.queries(x), keys) / 8**0.5, where=mask[:, None])
+    expected = layer.merge_heads(jax.numpy.einsum("bhqk,bqkhd->bqhd", weights, messages))
+    np.testing.assert_allclose(
+        layer(x, None, SimpleNamespace(mask=mask, extras=relations), None)[0], expected, atol=1e-5
+    )
 
 
 def predictor(kind):
@@ -171,7 +186,7 @@ def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
     assert score["rmse"] < 0.15 * table.values.std()
 
     assert printed("predict", run, "CO", "OC").split()[1:] == [",".join(row.values()) for row in rows[:2]]
-    assert MoleculeRun(run).facts["mean"] == pytest.approx(table.values[table.splits(0)["train"]].mean())
+    assert MoleculeRun(run).metadata["mean"] == pytest.approx(table.values[table.splits(0)["train"]].mean())
 
     header, *lines = data.read_text().splitlines()
     (tmp_path / "sorted.csv").write_text("\n".join([header, *sorted(lines)]))

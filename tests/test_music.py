@@ -19,7 +19,7 @@ from experiments.music.midi import write_midi
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.music.run import MusicRun
 from image_transformer.layers.decoding import decode
-from image_transformer.training.metrics import read_metrics
+from image_transformer.training.monitoring import read_metrics
 
 SIZES = {
     "layers": 1,

@@ -4,7 +4,7 @@ import json
 
 import matplotlib.pyplot as plt
 import pytest
-from tiny import ROOT, TINY, call, set_flags
+from tiny import ROOT, TINY, UPSCALING, call, set_flags
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SHORT = TINY | {"data.size": 8, "train.steps": 2, "train.validation_images": 4}
@@ -19,12 +19,11 @@ def photos_run(tmp_path_factory):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_and_draws_every_picture_that_it_shows(path, photos_run, tmp_path, monkeypatch):
-    (tmp_path / "experiments").symlink_to(ROOT / "experiments")
     (tmp_path / "notebooks").mkdir()
     monkeypatch.chdir(tmp_path / "notebooks")
     plt.switch_backend("agg")
     tiny = {"RUN": photos_run, "DATA": "photos", "COUNT": 16, "SIDE": 24, "STEPS": 2, "SHARED": SHORT}
-    tiny |= {"UPSCALER": SHORT | {"model.conditioning": "small_image"}, "CHANGES": {"a": {}, "b": {"train.steps": 3}}}
+    tiny |= {"UPSCALER": SHORT | UPSCALING, "CHANGES": {"a": {}, "b": {"train.steps": 3}}}
     names = {}
     for cell in (cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"):
         exec("".join(cell["source"]), names)

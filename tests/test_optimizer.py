@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from image_transformer.training.optimizer import stacked_muon
 from tiny import ROOT, random_run
 
 import image_transformer as it
-from image_transformer.config import OptimizerConfig
-from image_transformer.training.optimizer import is_hidden_matrix, make_optimizer, muon, schedule
+from image_transformer.training.optimizers import OptimizerConfig, is_hidden_matrix, make_optimizer, schedule
 from image_transformer.training.weights import split
 
 
@@ -37,7 +37,7 @@ def updates(optimizer):
 
 def test_stacked_muon_equals_optax_on_each_matrix():
     expected = updates(optax.contrib.muon(1.0, consistent_rms=0.2))
-    np.testing.assert_allclose(-updates(muon()), expected, atol=1e-5)
+    np.testing.assert_allclose(-updates(stacked_muon()), expected, atol=1e-5)
 
 
 def test_the_papers_optimizer_is_plain_adam():

@@ -9,7 +9,7 @@ from tiny import call, noise, write_pictures
 
 import image_transformer as it
 from image_transformer.pictures import contact_sheet, save_images
-from image_transformer.plots.canvas import literal
+from image_transformer.plots import literal
 
 
 def contents(folder):

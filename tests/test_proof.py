@@ -6,19 +6,18 @@ from flax import nnx
 from tiny import FAMILIES, call, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
-from image_transformer.measuring.proof import Codec, prove
+from image_transformer.evaluation.proof import Codec, prove
 from image_transformer.model.image_model import ImageModel
-from image_transformer.training.folder import RunFolder
 
 
 @pytest.mark.parametrize(
     ("family", "conditioning"), list(zip(FAMILIES, ["none", "class", "small_image"] * 2, strict=True))
 )
 def test_every_family_compresses_to_its_claim(family, conditioning, monkeypatch):
-    monkeypatch.setattr("image_transformer.trained.batch_sizes.for_drawing", lambda _: 8)  # so the last batch is padded
+    monkeypatch.setattr(it.Run, "sampling_batch_size", 8)  # so the last batch is padded
     run = random_run(family, conditioning)
     images = run.sample(7, **conditions(run, 7))
-    proof = prove(run, images, np.arange(7) % 3 if run.classes else None)
+    proof = prove(run, images, labels=np.arange(7) % 3 if run.classes else None)
     assert proof.round_trip
     assert proof.proof_holds
     assert proof.coded_bits_per_dim <= proof.claimed_bits_per_dim + 0.002 + 64 / images.size
@@ -38,7 +37,7 @@ def test_a_model_that_peeks_at_the_future_fails():
             return context._replace(guess=1.0 * (tokens if positions is None else tokens[:, positions])), cache
 
     config = tiny_config("raster")
-    proof = prove(it.Run(Peeking(config.model, (4, 6, 1), nnx.Rngs(0)), config, RunFolder(""), 0), noise(4, (4, 6, 1)))
+    proof = prove(it.Run(Peeking(config.model, (4, 6, 1), nnx.Rngs(0)), config), noise(4, (4, 6, 1)))
     assert proof.claimed_bits_per_dim < 5 < 8 < proof.coded_bits_per_dim  # noise holds 8 bits a value
     assert not proof.proof_holds
 

@@ -13,15 +13,12 @@ import pytest
 from flax import nnx
 from scipy.special import expit, log_softmax, logsumexp
 
-from image_transformer.config import ModelConfig
-from image_transformer.layers.kernels.blocked import blocked_attention
-from image_transformer.layers.kernels.relative import skewed_attention
-from image_transformer.layers.linear import in_float32
+from image_transformer.layers.kernels import blocked_attention
 from image_transformer.layers.patterns import Blocks1D, Window
-from image_transformer.layers.positions import sinusoids
-from image_transformer.model.image_model import ImageModel
-from image_transformer.model.mixtures import dmol_channel
-from image_transformer.model.order import Order
+from image_transformer.layers.primitives import in_float32, sinusoids
+from image_transformer.layers.relative import skewed_attention
+from image_transformer.model.distributions import dmol_channel
+from image_transformer.model.image_model import ImageModel, ModelConfig
 from image_transformer.training.weights import split
 
 FILES = {
@@ -78,7 +75,7 @@ def check_attention(case, pattern, cells):
     )
     tokens = np.arange(len(cells))
     np.testing.assert_array_equal(pattern.visible(tokens[:, None], tokens), case["visible"][cells][:, cells])
-    unscaled = queries * queries.shape[-1] ** 0.5  # these recordings do not divide by the root of the depth
+    unscaled = queries * queries.shape[-1] ** 0.5  # these recordings do not divide by the root of the head dimension
     assert_close(jax.jit(blocked_attention, static_argnums=3)(unscaled, keys, values, pattern), recorded)
 
 
@@ -94,7 +91,7 @@ def test_local_1d(case):
 
 def test_masked_local_2d(case):
     config = ModelConfig(**attention_settings(case))
-    order = Order(config, (*case["shift_source"].shape, 1))
+    order = config.part("order")((*case["shift_source"].shape, 1))
     check_attention(
         case, nnx.eval_shape(lambda: ImageModel(config, order.image_shape, nnx.Rngs(0))).layout.patterns[0], order.cells
     )
@@ -178,8 +175,9 @@ def config_of(case, weights):
 RENAMED = {
     "embedding/values/table": "embedding",
     "embedding/values/": "",
+    "conditioners/sources/": "",
     "encoder/values/table": "source_embedding",
-    "labels/table": "class_embedding",
+    "conditioners/labels/vectors/table": "class_embedding",
     "positions/rows/table": "row_embedding",
     "positions/columns/table": "column_embedding",
     "distribution/": "",
@@ -195,14 +193,14 @@ RENAMED = {
     "query/kernel": "q",
     "key/kernel": "k",
     "value/kernel": "v",
-    "combine/kernel": "o",
+    "output_projection/kernel": "o",
 }
 
 
 def test_whole_model(case, monkeypatch):
     weights = {name.removeprefix("weights/"): x for name, x in case.items() if name.startswith("weights/")}
     config, image, classes = config_of(case, weights), case["image"], len(weights.get("class_embedding", ()))
-    graph, shapes = split(nnx.eval_shape(lambda: ImageModel(config, image.shape[1:], nnx.Rngs(0), classes)))
+    graph, shapes = split(nnx.eval_shape(lambda: ImageModel(config, image.shape[1:], nnx.Rngs(0), "?" * classes)))
 
     def recorded(path, shape):
         name = "/".join(str(entry.key) for entry in path)
@@ -219,7 +217,7 @@ def test_whole_model(case, monkeypatch):
 
     @jax.jit
     def run(batch):
-        logits = in_float32(model.distribution.output, model.whole_pass(batch)[0].hidden)
+        logits = in_float32(model.distribution.output, model.forward(batch)[0].hidden)
         return logits[:, model.order.tokens.ravel()], model.loss(batch).mean() * math.log(2)
 
     logits, loss = run({f"{name}s": case[name] for name in ("image", "label", "source") if name in case})

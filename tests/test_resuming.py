@@ -17,14 +17,13 @@ from gcsfs.retry import HttpError
 from tiny import call, command, noise, scores, weights, write_pictures, write_splits
 
 import image_transformer as it
-from image_transformer.config_file import replace
 from image_transformer.data.dataset import Split
-from image_transformer.training import locks
+from image_transformer.settings import replace
+from image_transformer.training import folder as locks
 from image_transformer.training.checkpoints import Checkpoints
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import read_metrics
+from image_transformer.training.monitoring import RunningMeans, read_metrics
 from image_transformer.training.trainer import Trainer
-from image_transformer.training.watching import Tally
 
 
 def outcome(path):
@@ -39,14 +38,14 @@ def contents(folder):
 
 
 def interrupt_at(step, monkeypatch):
-    add = Tally.add
+    add = RunningMeans.add
 
     def add_and_interrupt(self, loss):
         add(self, loss)
         if self.step == step - 1:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Tally, "add", add_and_interrupt)
+    monkeypatch.setattr(RunningMeans, "add", add_and_interrupt)
 
 
 def test_a_run_stopped_between_two_rows_ends_as_an_uninterrupted_one(config, tmp_path, monkeypatch):
@@ -99,7 +98,7 @@ def test_kills_at_random_times_lose_nothing(run, tmp_path, request):
 
 def test_the_best_checkpoint_is_kept_and_used(config, tmp_path, monkeypatch, capsys):
     validations = iter([9, 5, 3, 4, 6, 7, 8])  # the first is the compilation's
-    monkeypatch.setattr(Trainer, "validate", lambda *_: next(validations))
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"metric": next(validations)})
     best = it.train(replace(config, {"train.validations": 6, "train.checkpoint_minutes": 0}), tmp_path / "run")
     assert best.folder.checkpoints.steps() == [4, 11, 12]
     latest = it.load(best.folder.path, checkpoint="latest")

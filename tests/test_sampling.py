@@ -4,7 +4,7 @@ import pytest
 from tiny import random_run
 
 from image_transformer import UserError
-from image_transformer.layers.sampling import Sampling, draw
+from image_transformer.layers.decoding import Sampling, sample_values
 
 PROBABILITIES = np.array([0.1, 0.4, 0, 0.2, 0.1, 0.2])
 
@@ -30,7 +30,7 @@ PROBABILITIES = np.array([0.1, 0.4, 0, 0.2, 0.1, 0.2])
 )
 def test_frequencies_match_the_shaped_distribution(sampling, weights):
     uniform = np.append(np.arange(2000) / 2000, 1 - 2**-24)
-    drawn = jax.jit(jax.vmap(draw, (None, 0, None)))(jax.numpy.log(PROBABILITIES), uniform, sampling)
+    drawn = jax.jit(jax.vmap(sample_values, (None, 0, None)))(jax.numpy.log(PROBABILITIES), uniform, sampling)
     frequencies = np.bincount(drawn, minlength=6) / len(uniform)
     np.testing.assert_allclose(frequencies, weights / np.sum(weights), atol=2e-3)
     assert not frequencies[np.equal(weights, 0)].any()

@@ -10,10 +10,10 @@ from flax import nnx
 from tiny import ROOT, TINY, launch, noise, random_run, set_flags
 
 import image_transformer as it
+from benchmarks.workloads import abstract_image_model
 from image_transformer import devices
-from image_transformer.layers.sampling import Sampling
-from image_transformer.measuring.benchmark import forward_operations
-from image_transformer.trained.run import outline_for
+from image_transformer.evaluation.benchmark import forward_operations
+from image_transformer.layers.decoding import Sampling
 
 
 def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
@@ -30,19 +30,19 @@ def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
 def test_scoring_and_drawing_need_no_communication_between_devices():
     run = random_run("wavefront", "small_image")
     batch = devices.from_hosts({"images": noise(4, run.image_shape), "numbers": np.arange(4)})
-    for function, settings in ((run._bits, ()), (run._draw, (0, 0, Sampling(), None))):
-        program = function.lower(run._weights, batch, *settings).compile().as_text()
+    for function, settings in ((run._bits, ()), (run._sample, (0, 0, Sampling(), None))):
+        program = function.func.lower(run.weights, batch, *settings).compile().as_text()
         assert not [word for word in ("all-gather", "all-reduce", "all-to-all") if word in program]
 
 
 def test_2d_decoding_reads_no_more_of_a_wider_image():
     def read_at_each_step(width):
         model = random_run("paper_2d_dmol", shape=(9, width, 1)).model
-        return model.transformer.empty_cache(1, model.layout, lanes=1)[0].attention.nearby[0].shape[1]
+        return model.transformer.empty_cache(1, model.layout, lanes=1)[0].kv.nearby[0].shape[1]
 
     assert read_at_each_step(400) == read_at_each_step(40)
     tested = random_run("wide_2d", "none").model  # the property tests must reach this path too
-    assert tested.transformer.empty_cache(1, tested.layout, lanes=1)[0].attention.nearby
+    assert tested.transformer.empty_cache(1, tested.layout, lanes=1)[0].kv.nearby
 
 
 def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
@@ -54,7 +54,7 @@ def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
 
 
 def test_the_operations_of_the_papers_model():
-    model = nnx.merge(*outline_for(it.read_config(ROOT / "experiments/cifar10_paper.toml"), (32, 32, 3), ()))
+    model = nnx.merge(*abstract_image_model(it.read_config(ROOT / "experiments/cifar10_paper.toml"), (32, 32, 3), ()))
     weights, pairs = 12 * (4 * 512**2 + 2 * 512 * 2048) + 512 * 256, 12 * 256 * 257 / 2 + 11 * 256**2
     assert forward_operations(model) == pytest.approx(2 * 3072 * weights + 12 * 4 * 512 * pairs)
 

@@ -10,10 +10,11 @@ from legacy_data import GREYS, IMAGES, save_as, write_all
 from tiny import ROOT, call, pixels, scores
 
 import image_transformer as it
-from image_transformer.config_file import replace
-from image_transformer.measuring.choosing import held_out, pick_images
-from image_transformer.trained.run import PRETRAINED
-from image_transformer.training.folder import FORMAT_VERSION, RunFolder
+from image_transformer.evaluation.held_out import held_out, pick_images
+from image_transformer.run import PRETRAINED
+from image_transformer.settings import replace
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.migrations import FORMAT_VERSION
 from image_transformer.workflows.experiment import set_up
 from image_transformer.workflows.fine_tuning import Start
 
@@ -57,7 +58,7 @@ def test_fine_tuning_takes_the_parents_model_and_gentler_rates(run, tmp_path):
 
 
 def legacy_run(name, tmp_path):
-    """The stored run, with the facts and hashes that its release recorded for some other data."""
+    """The stored run, with the metadata and hashes that its release recorded for some other data."""
     settings = write_all(tmp_path / "data")[name] | {"source": str(tmp_path / "data" / name)}
     folder = RunFolder(shutil.copytree(ROOT / "tests/stored_runs/1/run", tmp_path / "run"))
     run = it.load(folder.path)
@@ -76,7 +77,7 @@ def test_a_legacy_run_reads_its_data_as_it_did_and_its_child_only_where_that_was
         splits = {split: pick_images(run, data, split).images for split in expected["pixels"]}
         assert {split: zlib.crc32(pixels(own).tobytes()) for split, own in splits.items()} == expected["pixels"]
     config = replace(run.config, {"model.conditioning": "none", "model.label_dropout": 0})
-    assert set_up(config, run.folder, None, type(run.model)).facts["data"] == expected["data"]
+    assert set_up(config, run.folder, None, type(run.model))[0].metadata["data"] == expected["data"]
     misread = name in ("twelve_bits", "split_names", "with_heic", "ones.npz", "keys.npz", "planes.npy")
     childs = Start(run, run.image_shape).open(run.config.data)
     assert (childs.fingerprint == expected["data"]["fingerprint"], childs.legacy) == (not misread, not misread)

@@ -1,15 +1,17 @@
 import pytest
 from tiny import call, scores
 
-from image_transformer.config_file import parse_grid
+from image_transformer.settings import parse_grid
 
 
 def test_a_grid_is_every_combination_named_by_what_varies():
-    grid = parse_grid(["model.width=8, 16", "model.rotary=false", "model.order=raster", "model.order=wavefront"])
+    grid = parse_grid(
+        ["model.width=8, 16", "model.rotary=false", "model.order=raster", "model.order=wavefront"], dict.keys
+    )
     assert len(grid) == 4
     expected = {"model.width": 16, "model.rotary": False, "model.order": "raster"}
     assert grid["model.width=16,model.order=raster"] == expected
-    assert parse_grid([]) == {"base": {}}
+    assert parse_grid([], dict.keys) == {"base": {}}
 
 
 def test_a_sweep_ranks_its_runs_and_skips_finished_ones(run, tmp_path, capsys):

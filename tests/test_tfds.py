@@ -16,10 +16,10 @@ from tiny import class_names, noise, opened, pixels, write_pictures
 
 import image_transformer as it
 from image_transformer import UserError
-from image_transformer.config_file import replace
 from image_transformer.data import tfds as reader
-from image_transformer.data.fitting import area_resize
+from image_transformer.data.preparing import area_resize
 from image_transformer.pictures import to_picture
+from image_transformer.settings import replace
 
 IMAGES = noise(10)
 

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from itertools import combinations
 
 import jax
@@ -9,12 +8,10 @@ from tiny import noise, random_run, scores, weights
 
 import image_transformer as it
 from image_transformer import devices
-from image_transformer.config_file import replace as with_settings
 from image_transformer.data.dataset import Split
-from image_transformer.training.batches import Batches, Epochs
-from image_transformer.training.buckets import padded_lengths, turn
-from image_transformer.training.state import initial_state
-from image_transformer.training.step import make_step
+from image_transformer.settings import replace as with_settings
+from image_transformer.training.batches import Batches, Epochs, padded_lengths, turn
+from image_transformer.training.step import initial_state, make_step
 from image_transformer.training.weights import split
 
 
@@ -68,7 +65,7 @@ def test_a_run_folder_stands_alone(run, tmp_path):
 
 def test_the_average_follows_the_weights():
     run = random_run("paper_full_grey")
-    optimizer = replace(run.config.optimizer, average_decay=0.15, kind="adam")
+    optimizer = run.config.optimizer.replace(average_decay=0.15, kind="adam")
     (graph, start), train = split(run.model), run.config.train
     state, step = initial_state(start, train, optimizer), make_step(graph, start, train, optimizer)
     expected = 0

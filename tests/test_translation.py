@@ -14,10 +14,11 @@ from flax import nnx
 from PIL import Image
 from tiny import ROOT, set_flags, with_random_weights
 
+from experiments.translation import Search
 from experiments.translation.__main__ import main
 from experiments.translation.batches import Rows, join_pairs
 from experiments.translation.bleu import bleu_scores
-from experiments.translation.config import Config, DataConfig, ModelConfig, Search
+from experiments.translation.config import Config, DataConfig, ModelConfig
 from experiments.translation.corpus import Corpus, read_lines
 from experiments.translation.model import Translator
 from experiments.translation.plots import plot_cross_attention
@@ -25,12 +26,11 @@ from experiments.translation.run import TranslationRun, in_sentences, prepared
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import END, PAD, Subwords, padded
 from image_transformer import UserError, devices
-from image_transformer.config_file import layered
 from image_transformer.training.batches import Batches
+from image_transformer.training.configs import layered
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.state import outline_state
-from image_transformer.training.step import make_step
-from image_transformer.training.weights import outline
+from image_transformer.training.step import abstract_state, make_step
+from image_transformer.training.weights import abstract_model
 
 SIZES = {"layers": 1, "encoder_layers": 1, "width": 32, "heads": 2, "head_size": 8, "feed_forward": 32}
 SIZES |= {"token_shift": False, "rotary": False}
@@ -174,7 +174,7 @@ def test_held_out_sentences_are_never_trained_on(tmp_path):
     write_text(tmp_path, "train", pairs + others)
     write_text(tmp_path, "train.lowercased", pairs)
     write_text(tmp_path, "dev", pairs[:3])
-    corpus = Corpus(DataConfig(str(tmp_path)))
+    corpus = Corpus(DataConfig(source=str(tmp_path)))
     splits = corpus.splits()
     assert (splits["validation"], len(splits["test"]), corpus.read("test")) == (pairs[:3], 2, splits["test"])
     held_out = dict(splits["validation"] + splits["test"])
@@ -182,7 +182,7 @@ def test_held_out_sentences_are_never_trained_on(tmp_path):
     write_text(tmp_path, "test_a", pairs[:1])
     write_text(tmp_path, "test_b", pairs[1:2])
     with pytest.raises(UserError, match="Name one of test_a, test_b"):
-        Corpus(DataConfig(str(tmp_path))).read("test")
+        Corpus(DataConfig(source=str(tmp_path))).read("test")
 
 
 class Greetings(tfds.core.GeneratorBasedBuilder):
@@ -203,10 +203,10 @@ class Greetings(tfds.core.GeneratorBasedBuilder):
 def test_a_tfds_translation_set(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     Greetings(data_dir=tmp_path, file_format="array_record").download_and_prepare()
-    splits = Corpus(DataConfig("tfds:greetings", data_dir=str(tmp_path))).splits()
+    splits = Corpus(DataConfig(source="tfds:greetings", data_dir=str(tmp_path))).splits()
     assert splits == {name: [(f"hello {name}", "grüß dich")] for name in ("train", "validation", "test")}
     with pytest.raises(UserError, match="not en and fr"):
-        Corpus(DataConfig("tfds:greetings", target_language="fr", data_dir=str(tmp_path)))
+        Corpus(DataConfig(source="tfds:greetings", target_language="fr", data_dir=str(tmp_path)))
 
 
 def test_a_long_line_is_cut_after_each_sentence():
@@ -286,7 +286,7 @@ def test_a_line_is_cut_so_that_its_translation_has_room(trained, tmp_path, monke
 def test_only_training_pairs_are_joined(tmp_path):
     for part in ("train", "val", "test"):
         write_text(tmp_path, part, [(f"{part} {n}", f"{n}") for n in range(99)] + [(part + " train" * 40, "long")])
-    _, examples, _, _ = prepared(DataConfig(str(tmp_path), joined=0.5), None)
+    _, examples, _, _ = prepared(DataConfig(source=str(tmp_path), joined=0.5), None)
     training, validation = (sum((tokens[0] == END).sum() for tokens in rows.tokens) for rows in examples)
     assert (training, validation) == (pytest.approx(50, abs=10), 100)
 
@@ -317,12 +317,12 @@ def test_the_cross_attention_follows_the_words(trained, tmp_path):
 def test_the_papers_models_have_their_sizes_and_lower_for_cuda(name, millions, as_if_on_a_gpu):
     def outlined(settings):
         config = layered(Config(), ROOT / f"experiments/translation/wmt14_{name}.toml", settings)
-        return config, *outline(partial(Translator, config.model, config.data.vocabulary, config.data.length))
+        return config, *abstract_model(partial(Translator, config.model, config.data.vocabulary, config.data.length))
 
     assert sum(x.size for x in jax.tree.leaves(outlined({})[2])) / 1e6 == pytest.approx(millions, abs=1)
     config, graph, weights = outlined({"train.batch_size": 2, "model.layers": 1, "model.encoder_layers": 1})
     batch = devices.from_hosts(Rows([([2] * 21, [3] * 9)], config.data.length, 1)[np.zeros(2, int)])
-    state = outline_state(weights, config.train, config.optimizer)
+    state = abstract_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
     search = jax.jit(lambda w, sources: beam_search(nnx.merge(graph, w), sources, jnp.full(4, 9), 9, Search()))
     for traced in (step, search.trace(weights, padded(SOURCES, 7))):

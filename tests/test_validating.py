@@ -7,9 +7,9 @@ import pytest
 from tiny import scores, weights
 
 import image_transformer as it
-from image_transformer.config_file import replace
 from image_transformer.model.image_model import ImageModel
-from image_transformer.training.validating import EarlyStop, by_epochs
+from image_transformer.settings import replace
+from image_transformer.training.monitoring import EarlyStop, by_epochs
 
 
 class Penalised(ImageModel):

@@ -11,14 +11,14 @@ import numpy as np
 from flax import nnx
 
 import image_transformer as it
+from benchmarks.workloads import owned
 from image_transformer.commands.main import main
-from image_transformer.config import DataConfig
 from image_transformer.data.loading import open_dataset
+from image_transformer.data.source import DataConfig
 from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
-from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import read_metrics
-from image_transformer.training.weights import outline, split
+from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.weights import abstract_model, split
 
 ROOT = Path(__file__).parent.parent
 SHAPE = (4, 6, 3)
@@ -26,8 +26,10 @@ SHAPE = (4, 6, 3)
 SIZES = {"layers": 1, "width": 16, "heads": 2, "head_size": 8, "feed_forward": 24, "precision": "float32"}
 SIZES |= {"components": 2, "mixture_width": 8, "radius": 1, "window_rows": 1, "block_length": 4, "upscale_factor": 2}
 SIZES |= {"block_height": 3, "block_width": 4, "flange_height": 1, "flange_width": 2}
-TINY = {f"model.{name}": value for name, value in SIZES.items()}
-TINY |= {"train.batch_size": 3, "train.validations": 2, "optimizer.warmup_steps": 2}
+ANY_TINY = {f"model.{name}": value for name, value in SIZES.items()}  # for every kind
+ANY_TINY |= {"train.batch_size": 3, "train.validations": 2, "optimizer.warmup_steps": 2}
+TINY = owned(ANY_TINY)  # for the default kinds
+UPSCALING = {"model.conditioning": "small_image", "model.upscale_factor": 2}
 
 PAPER = {"style": "paper", "positions": "sinusoidal", "rotary": False, "token_shift": False, "pre_norm": False}
 PAPER |= {"macaron": False}
@@ -55,29 +57,30 @@ CLASSES = ("ant", "bee", "café")
 
 def tiny_config(family, conditioning="none", **changes):
     settings = (FAMILIES | MIXES)[family][0] | {"conditioning": conditioning}
-    if conditioning == "small_image" and family != "raster":  # which shows the fast recipe without an encoder
+    if "small_image" in conditioning and family != "raster":  # which shows the fast recipe without an encoder
         settings["encoder_layers"] = 1
-    return it.read_config(overrides=TINY | {f"model.{name}": value for name, value in (settings | changes).items()})
+    return it.read_config(
+        overrides=owned(ANY_TINY | {f"model.{k}": value for k, value in (settings | changes).items()})
+    )
 
 
 def with_random_weights(make_model):
     """No weight is zero, as some are at the start of training, so every path through the model counts."""
-    (graph, shapes), rng = outline(make_model), np.random.default_rng(0)
+    (graph, shapes), rng = abstract_model(make_model), np.random.default_rng(0)
     return nnx.merge(graph, jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(0, 0.3, x.shape), "f"), shapes))
 
 
 @cache
 def random_run(family, conditioning="none", shape=None, **changes):
     config, shape = tiny_config(family, conditioning, **changes), shape or (FAMILIES | MIXES)[family][1]
-    model = with_random_weights(lambda rngs: ImageModel(config.model, shape, rngs, len(CLASSES)))
-    return it.Run(model, config, RunFolder("nowhere"), 0, CLASSES)
+    model = with_random_weights(lambda rngs: ImageModel(config.model, shape, rngs, CLASSES))
+    return it.Run(model, config)
 
 
 def conditions(run, count, seed=0):
-    """Keywords that give `count` images the same label or small image."""
-    if run.config.model.conditioning == "small_image":
-        return {"sources": noise(1, run.model.source_shape, seed).repeat(count, 0)}
-    return {"labels": np.full(count, 1 + seed)} if run.classes else {}
+    """Keywords that give `count` images the same label and low-resolution image."""
+    given = run.given({"images": noise(1, run.image_shape, 9 + seed), "labels": np.array([1 + seed])})
+    return {keyword: array.repeat(count, 0) for keyword, array in given.items()}
 
 
 def noise(count, shape=SHAPE, seed=0):
@@ -100,7 +103,7 @@ def write_pictures(folder, names, images=None):
 
 
 def opened(source, **settings):
-    return open_dataset(DataConfig(str(source), **settings))
+    return open_dataset(DataConfig(source=str(source), **settings))
 
 
 def pixels(split):

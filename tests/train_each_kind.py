@@ -13,6 +13,7 @@ KINDS = {
     "class": {"model.label_dropout": 0.3, "model.augmentation": 0.5, "train.batch_size": 19, "train.accumulation": 2},
     "small_image": {"model.encoder_layers": 1, "model.rematerialise": True, "optimizer.average_decay": 0.5},
 }
+KINDS["small_image"]["model.upscale_factor"] = 2
 PLAIN = {"train.shard_state": False, "train.accumulation": 1, "model.rematerialise": False}
 
 config_file, out, *options = sys.argv[1:]

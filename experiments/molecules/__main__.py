@@ -9,11 +9,9 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from experiments.command_line import CommandLine, config_from
-from experiments.molecules.config import Config
-from image_transformer.config_file import replace
-from image_transformer.errors import require
-from image_transformer.messages import counted
+from image_transformer.commands import CommandLine, config_from
+from image_transformer.messages import counted, require
+from image_transformer.settings import replace
 
 VARIANTS = {
     "relations": {"model.relations": True, "model.bonded_only": False},
@@ -27,7 +25,9 @@ def in_words(result: dict[str, Any]) -> str:
     return text.format(count=counted(result["molecules"], "molecule"), **result)
 
 
-def config_of(args: argparse.Namespace) -> Config:
+def config_of(args: argparse.Namespace) -> Any:
+    from experiments.molecules.config import Config
+
     return config_from(args, Config(), {"data.target": args.target, "data.smiles": args.smiles})
 
 

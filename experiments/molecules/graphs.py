@@ -6,7 +6,7 @@ import numpy as np
 from rdkit import Chem, rdBase
 from rdkit.Chem import rdMolDescriptors
 
-from image_transformer.errors import UserError, require
+from image_transformer.messages import UserError, require
 
 MOST_ATOMS = 256
 MOST_CHARACTERS = 20 * MOST_ATOMS

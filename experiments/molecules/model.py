@@ -1,5 +1,7 @@
 """A number for a molecule: its atoms are the tokens of an encoder, and are then pooled."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,41 +10,71 @@ from jax import Array
 
 from experiments.molecules.config import ModelConfig
 from experiments.molecules.graphs import AMOUNTS, BONDED, TRAITS, UNCONNECTED
-from image_transformer.layers.layout import Layout
-from image_transformer.layers.linear import in_float32, linear
-from image_transformer.layers.transformer import Transformer
+from image_transformer.layers import (
+    Layer,
+    Layout,
+    SelfAttention,
+    TokenInfo,
+    Transformer,
+    attention_and_weights,
+    in_float32,
+    linear,
+)
 
 TYPICAL_ATOMS = 16
 
 
+class GraphAttention(SelfAttention):
+    """Relative attention (Shaw et al. 2018) on a graph is message passing: a relation adds to a key and to a value."""
+
+    def __init__(self, config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> None:
+        super().__init__(config, layout, rngs)
+        shape = 2, BONDED + config.longest_path + 1, config.head_size
+        self.related = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
+
+    def __call__(self, x: Array, pattern: Any, info: TokenInfo, cache: Any) -> tuple[Array, Any]:
+        queries, (key_table, value_table) = self.queries(x), self.related[...].astype(x.dtype)
+        keys, values = (y.repeat(queries.shape[2] // y.shape[2], 2).swapaxes(1, 2) for y in self.keys_and_values(x))
+        queries, relations = (
+            queries * queries.shape[-1] ** -0.5,
+            jax.nn.one_hot(info.extras, len(key_table), dtype=x.dtype),
+        )
+        bias = jnp.einsum("bqhr,bqkr->bhqk", queries @ key_table.T, relations).astype(jnp.float32)
+        bias = bias if info.mask is None else jnp.where(info.mask[:, None], bias, -1e30)
+        attended, weights = attention_and_weights(queries.swapaxes(1, 2), keys, values, bias)
+        messages = jnp.einsum("bhqk,bqkr->bqhr", weights, relations) @ value_table
+        return self.merge_heads(attended.swapaxes(1, 2) + messages), cache
+
+
+class GraphLayer(Layer):
+    self_attention = GraphAttention
+
+
 class MoleculeModel(nnx.Module):
-    """It predicts in standard deviations of the training targets, from their mean."""
+    """The model predicts in standard deviations of the training targets, from their mean."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.input = linear(config, sum(TRAITS.values()) + AMOUNTS, config.width, rngs)
-        self.transformer = Transformer(config, self.layout(1), rngs)
+        self.transformer = Transformer(config, self.layout(1), rngs, layer=GraphLayer if config.relations else Layer)
         self.pooled = linear(config, 2 * config.width, config.width, rngs, bias=True)
         self.output = linear(config, config.width, 1, rngs, bias=True, last=True)
 
     def layout(self, atoms: int) -> Layout:
         """Every atom is in the same place: only the relations tell how they are joined."""
-        kinds = BONDED + self.config.longest_path + 1 if self.config.relations else 0
-        return Layout((None,) * self.config.layers, np.zeros((atoms, 1), int), np.zeros((atoms, 0), int), kinds)
+        return Layout((None,) * self.config.layers, np.zeros((atoms, 1), int), np.zeros((atoms, 0), int))
 
     def __call__(self, batch: dict[str, Array], key: Array | None = None) -> Array:
         config, relations = self.config, batch["relations"]
         real = jnp.arange(relations.shape[1]) < batch["atoms"][:, None]  # [batch, atoms]
-        visible = real[:, None]
+        mask = real[:, None]
         if config.bonded_only:
-            visible &= (relations != UNCONNECTED) & (relations <= BONDED + 1)
+            mask &= (relations != UNCONNECTED) & (relations <= BONDED + 1)
         relations = relations.clip(max=BONDED + config.longest_path)
 
         traits = [jax.nn.one_hot(batch["traits"][..., n], count) for n, count in enumerate(TRAITS.values())]
         x = 4 * self.input(jnp.concatenate([*traits, batch["amounts"]], -1))  # few inputs are not 0
-        x, _ = self.transformer(
-            x, self.layout(x.shape[1]), key=key, visible=visible, relations=relations if config.relations else None
-        )
+        x, _ = self.transformer(x, self.layout(x.shape[1]), key=key, mask=mask, extras=relations)
         # Some properties grow with a molecule, and some do not.
         total = x.astype(jnp.float32).sum(1, where=real[..., None])
         pooled = jnp.concatenate([total / TYPICAL_ATOMS, total / batch["atoms"][:, None]], -1)

@@ -6,30 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from experiments.molecules.batches import Molecules, padded
 from experiments.molecules.config import Config
 from experiments.molecules.graphs import Graph, parse
 from experiments.molecules.model import MoleculeModel
 from experiments.molecules.table import read_table
-from experiments.runs import StoredRun, fit
-from image_transformer.batching import by_length
-from image_transformer.data.names import SPLITS
-from image_transformer.errors import require
-from image_transformer.messages import say
-from image_transformer.training.buckets import padded_lengths
-from image_transformer.training.folder import RunFolder
-from image_transformer.training.trainer import check_libraries
+from image_transformer.data.splits import SPLITS
+from image_transformer.messages import require, say
+from image_transformer.training import (
+    Job,
+    RunFolder,
+    TrainedModel,
+    begin,
+    build,
+    by_length,
+    open_run,
+    padded_lengths,
+    restore,
+)
 
 BATCH = 64  # for predicting
 
 
 def train(config: Config, out: str | Path) -> "MoleculeRun":
     require(config.data.source, "Name the CSV file with --data.")
-    check_libraries()
+    config = begin(folder := RunFolder(out), config)
     table = read_table(config.data.source, config.data.smiles, config.data.target)
-    data = replace(config.data, source=str(Path(config.data.source).resolve()), target=table.target)
+    data = config.data.replace(source=Path(config.data.source).resolve(), target=table.target)
     splits = table.splits(data.split_seed)
     training, validation = splits["train"], splits["validation"]
     mean, deviation = table.values[training].mean(), table.values[training].std()
@@ -43,48 +47,43 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
         return Molecules([table.graphs[n] for n in rows], (table.values[rows] - mean) / deviation, sizes[rows])
 
     # Rounded, so that another machine's sums count as the same run's.
-    facts = {
+    metadata = {
         "fingerprint": table.fingerprint,
         "mean": float(f"{mean:.12g}"),
         "deviation": float(f"{deviation:.12g}"),
     }
-    fit(
-        RunFolder(out),
-        replace(config, data=data),
-        {"molecules": facts},
-        partial(MoleculeModel, config.model),
-        (examples(training), examples(validation)),
-        "error_per_variance",
-        table.digests[np.append(training, validation)],  # validation chooses the checkpoint
+    model, config = build(partial(MoleculeModel, config.model), config.train.seed), replace(config, data=data)
+    seen = table.digests[np.append(training, validation)]  # validation chooses the checkpoint
+    job = Job(
+        config, model, examples(training), examples(validation), "error_per_variance", {"molecules": metadata}, seen
     )
+    job.fit(folder)
     return MoleculeRun(out)
 
 
-class MoleculeRun(StoredRun[Config]):
+class MoleculeRun(TrainedModel[Config]):
     def __init__(self, path: str | Path) -> None:
-        super().__init__(path, "molecules", Config())
-        self.model = self.compiled(MoleculeModel.__call__)
-
-    def make_model(self, rngs: nnx.Rngs) -> MoleculeModel:
-        return MoleculeModel(self.config.model, rngs)
+        folder, config = open_run(path, "molecules", Config())
+        super().__init__(*restore(folder, config, partial(MoleculeModel, config.model)))
+        self.metadata, self._predict = folder.record["molecules"], self.compiled(MoleculeModel.__call__)
 
     def predict(self, smiles: list[str]) -> np.ndarray:
-        """In the units of the target column."""
+        """The predictions are in the units of the target column."""
         require(not isinstance(smiles, str), "predict takes a list of SMILES.")
         return self.predict_graphs(list(map(parse, smiles)))
 
     def predict_graphs(self, graphs: list[Graph]) -> np.ndarray:
         predictions, atoms = np.empty(len(graphs)), [len(graph.traits) for graph in graphs]
-        for number, prediction in by_length(self.model, padded, graphs, atoms, 32, BATCH):
+        for number, prediction in by_length(self._predict, padded, graphs, atoms, 32, BATCH):
             predictions[number] = prediction
-        return predictions * self.facts["deviation"] + self.facts["mean"]
+        return predictions * self.metadata["deviation"] + self.metadata["mean"]
 
     def evaluate(self, split: str = "test", data: str | None = None) -> dict[str, Any]:
         """Data other than the run's own is taken whole, less what the run has seen."""
         require(split in SPLITS, f"The split is one of {', '.join(SPLITS)}, not {split!r}.")
         own = self.config.data
         table = read_table(data or own.source, own.smiles, own.target)
-        if table.fingerprint == self.facts["fingerprint"]:
+        if table.fingerprint == self.metadata["fingerprint"]:
             rows = table.splits(own.split_seed)[split]
         else:
             require(

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.molecules.graphs import Graph, parse
-from experiments.runs import digests, fingerprint
-from image_transformer.errors import UserError, require
+from image_transformer.data.splits import digests, fingerprint, hold_out
 from image_transformer.files import text_of
-from image_transformer.messages import counted
+from image_transformer.messages import UserError, counted, require
 
 THOUSANDS = re.compile(r"\D?[1-9]\d{0,2}(,\d{3})+")
 
@@ -37,10 +36,11 @@ class Table(NamedTuple):
 
     def splits(self, seed: int) -> dict[str, np.ndarray]:
         """The rows of a random 80, 10 and 10% of the different molecules, whatever order the file has them in."""
-        distinct, molecule = np.unique(self.digests, return_inverse=True)
+        distinct = np.unique(own := self.digests)
         require(len(distinct) >= 10, f"Splitting takes at least 10 different molecules, not {len(distinct)}.")
-        tenths = (np.random.default_rng(seed).permutation(len(distinct)) * 10 // len(distinct))[molecule]
-        parts = {"train": tenths < 8, "validation": tenths == 8, "test": tenths == 9}
+        rank = -np.random.default_rng(seed).permutation(len(distinct))
+        test, either = (hold_out(own, distinct, len(distinct) // share, rank) for share in (10, 5))
+        parts = {"train": ~either, "validation": either & ~test, "test": test}
         return {name: np.flatnonzero(own) for name, own in parts.items()}
 
 

@@ -5,18 +5,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.command_line import CommandLine, config_from
-from experiments.music.config import Config
-from image_transformer.errors import require
-from image_transformer.messages import counted, say
+from image_transformer.commands import CommandLine, config_from
+from image_transformer.messages import counted, require, say
 
 
 def train(args: argparse.Namespace) -> None:
     """Train, or resume."""
-    config = config_from(args, Config(), {"model.kind": args.model})
     from experiments.music import run
 
-    trained = run.train(config, args.out)
+    trained = run.train(config_from(args, run.Config(), {"model.kind": args.model}), args.out)
     print(f"{trained.nll(trained.pieces()):.4f} nats/token on the validation split, at step {trained.step:,}")
 
 
@@ -47,7 +44,7 @@ def generate(args: argparse.Namespace) -> None:
     from experiments.music.plots import plot_piano_roll
     from experiments.music.run import MusicRun
     from image_transformer.commands.outputs import require_harmless
-    from image_transformer.plots.canvas import save_figure
+    from image_transformer.plots import save_figure
 
     run = MusicRun(args.run)
     for out in (args.out, roll):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.music.midi import NOTE, read_midi
-from image_transformer.errors import require
+from image_transformer.messages import require
 
 VOICES = 4
 REST, VOCABULARY = 128, 129  # the other tokens are MIDI pitches

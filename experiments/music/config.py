@@ -3,40 +3,37 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from image_transformer.config import OptimizerConfig, TrainConfig, TransformerConfig, require_at_least
-from image_transformer.errors import require
+from image_transformer.layers import TransformerConfig
+from image_transformer.messages import require
+from image_transformer.settings import Count, Table
+from image_transformer.training import OptimizerConfig, TrainConfig
 
 
-@dataclass(frozen=True)
-class DataConfig:
+class DataConfig(Table):
+    section = "data"
     source: str = ""
     length: int = 512  # tokens in a training example
     augment: bool = True  # by transposing, and for performances also by stretching time
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require(
             self.length >= 32 and self.length % 32 == 0, f"data.length must be a multiple of 32, not {self.length}."
         )
 
 
-@dataclass(frozen=True)
 class ModelConfig(TransformerConfig):
     kind: Literal["relative", "absolute", "lstm"] = "relative"
-    window: int = 128  # how many tokens attention sees; one as long as a piece is global attention
-    layers: int = 3
-    width: int = 96
-    heads: int = 2
-    feed_forward: int = 192
-    rotary: bool = False
-    relative_distance: int = 128  # of the relative model only
-    macaron: bool = False
-    dropout: float = 0.05
-    lstm_layers: int = 1
-    lstm_width: int = 192
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(1, "model", self, "window", "lstm_layers", "lstm_width")
+    window: Count = 128  # how many tokens attention sees; one as long as a piece is global attention
+    layers = 3
+    width = 96
+    heads = 2
+    feed_forward = 192
+    rotary = False
+    relative_distance = 128  # of the relative model only
+    macaron = False
+    dropout = 0.05
+    lstm_layers: Count = 1
+    lstm_width: Count = 192
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from experiments.music import chorales, performances
-from experiments.runs import digests
 from image_transformer.data.folders import files_in, require_no_buried_splits
-from image_transformer.data.names import SPLIT_NAMES, SPLIT_WORDS, exact_splits, listed, split_word, splits_among
-from image_transformer.errors import UserError, require
-from image_transformer.messages import counted, say
+from image_transformer.data.splits import (
+    SPLIT_NAMES,
+    SPLIT_WORDS,
+    digests,
+    exact_splits,
+    hold_out,
+    listed,
+    split_word,
+    splits_among,
+)
+from image_transformer.messages import UserError, counted, require, say
 
 ENCODINGS = {"chorales": chorales, "performances": performances}
 Pieces = list[np.ndarray]
@@ -82,7 +89,7 @@ def read_performances(folder: Path, files: list[tuple[str, Path]], stretch: bool
     if "validation" not in names:
         own = piece_digests(pieces)
         pool = np.setdiff1d(own, own[names != "train"])
-        names = np.where(np.isin(own, pool[: -(-len(pool) // 10)]), "validation", names)
+        names = np.where(hold_out(own, pool, -(-len(pool) // 10)), "validation", names)
         say(f"{folder} has no validation folder, so it holds out {counted((names == 'validation').sum(), 'file')}.")
     names, factors = without_copies(pieces, names, folder), performances.STRETCHES[1:] if stretch else ()
     stretched = [performances.encode(notes[n], factor) for n in np.flatnonzero(names == "train") for factor in factors]

@@ -8,8 +8,8 @@ import joblib
 import mido
 import numpy as np
 
-from image_transformer.errors import UserError, require
 from image_transformer.files import cache_root, write_whole
+from image_transformer.messages import UserError, require
 
 NOTE = np.dtype([("start", float), ("end", float), ("pitch", int), ("velocity", int), ("part", int)])
 SUSTAIN, DRUMS = 64, 9  # the pedal's controller, and the channel whose notes are not pitches

@@ -1,6 +1,5 @@
 """A model of tokens: an embedding, a transformer or an LSTM, and a softmax."""
 
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -11,14 +10,18 @@ from flax import nnx
 from jax import Array
 
 from experiments.music.config import ModelConfig
-from image_transformer.layers.decoding import SequenceDecoder
-from image_transformer.layers.dropout import dropout, split
-from image_transformer.layers.layout import Layout, rows
-from image_transformer.layers.linear import linear
-from image_transformer.layers.patterns import Window
-from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.trace import Trace
-from image_transformer.layers.transformer import Transformer
+from image_transformer.layers import (
+    Layout,
+    SequenceDecoder,
+    Trace,
+    Transformer,
+    Window,
+    dropout,
+    linear,
+    rows,
+    sinusoids,
+    split_keys,
+)
 
 
 class LSTM(nnx.Module):
@@ -36,7 +39,7 @@ class LSTM(nnx.Module):
     ) -> tuple[Array, Any]:
         states = []
         for cell, state, own in zip(
-            self.cells, cache or self.empty_cache(len(x), layout, 1), split(key, len(self.cells)), strict=True
+            self.cells, cache or self.empty_cache(len(x), layout, 1), split_keys(key, len(self.cells)), strict=True
         ):
             state, x = jax.lax.scan(lambda state, x, cell=cell: cell(state, x), state, x.swapaxes(0, 1))  # type: ignore[misc]
             x = dropout(x.swapaxes(0, 1), self.config.dropout, own)
@@ -54,7 +57,7 @@ class MusicModel(nnx.Module):
             encoding.VOCABULARY + 1, config.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
         )
         self.places = nnx.Embed(encoding.PERIOD, config.width, rngs=rngs)
-        layers = config if config.kind == "relative" else replace(config, relative_distance=0)
+        layers = config if config.kind == "relative" else config.replace(relative_distance=0)
         self.core: Any = LSTM(config, rngs) if config.kind == "lstm" else Transformer(layers, self.layout(1), rngs)
         width = config.lstm_width if config.kind == "lstm" else config.width
         self.output = linear(config, width, encoding.VOCABULARY, rngs, bias=True, last=True)

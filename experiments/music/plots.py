@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
-from image_transformer.plots.canvas import BLUE, COLOURS, RED, axes_or_new, literal
+from image_transformer.plots import BLUE, COLOURS, RED, axes_or_new, literal
 
 ARCS = 6  # for each head
 

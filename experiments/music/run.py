@@ -8,21 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from experiments.music.config import Config
 from experiments.music.corpus import ENCODINGS, Pieces, piece_digests, read_corpus
 from experiments.music.examples import Crops, Windows
 from experiments.music.model import MusicDecoder, MusicModel
-from experiments.runs import StoredRun, fingerprint, fit
-from image_transformer.batching import in_batches, joined
-from image_transformer.data.names import SPLIT_NAMES
-from image_transformer.errors import require
-from image_transformer.layers.sampling import Sampling, checked_seed, sample
-from image_transformer.layers.trace import Trace
-from image_transformer.messages import counted, say
-from image_transformer.training.folder import RunFolder
-from image_transformer.training.trainer import check_libraries
+from image_transformer.data.splits import SPLIT_NAMES, fingerprint
+from image_transformer.layers import Sampling, Trace, checked_seed, sample
+from image_transformer.messages import counted, require, say
+from image_transformer.training import Job, RunFolder, TrainedModel, begin, build, in_batches, joined, open_run, restore
 
 BATCH = 8  # for scoring
 MOST_TOKENS = 10**6  # to generate
@@ -30,36 +24,28 @@ MOST_TOKENS = 10**6  # to generate
 
 def train(config: Config, out: str | Path) -> "MusicRun":
     require(config.data.source, "Name the music with --data.")
-    check_libraries()
-    data = replace(config.data, source=str(Path(config.data.source).expanduser().resolve()))
-    folder = RunFolder(out)
+    config = begin(folder := RunFolder(out), config)
+    config = replace(config, data=(data := config.data.replace(source=Path(config.data.source).expanduser().resolve())))
     corpus = read_corpus(data.source, data.augment, legacy=is_legacy(folder))
     encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
     say(f"{sum(map(len, pieces)):,} training tokens in {counted(len(pieces), corpus.kind[:-1])}.")
-    fit(
-        folder,
-        replace(config, data=data),
-        {"music": {"kind": corpus.kind, "fingerprint": fingerprint(piece_digests(pieces), piece_digests(validation))}},
-        partial(MusicModel, config.model, encoding),
-        (Crops(pieces + corpus.stretched, encoding, data.length, data.augment), Windows(validation, data.length)),
-        "nats_per_token",
-        piece_digests(pieces),
-    )
+    model = build(partial(MusicModel, config.model, encoding), config.train.seed)
+    examples = Crops(pieces + corpus.stretched, encoding, data.length, data.augment), Windows(validation, data.length)
+    metadata = {"kind": corpus.kind, "fingerprint": fingerprint(piece_digests(pieces), piece_digests(validation))}
+    Job(config, model, *examples, "nats_per_token", {"music": metadata}, piece_digests(pieces)).fit(folder)
     return MusicRun(out)
 
 
 def is_legacy(folder: RunFolder) -> bool:
-    return bool(folder.checkpoints.steps()) and folder.record["format_version"] == 1
+    return bool(folder.checkpoints.steps()) and folder.first_format_version == 1
 
 
-class MusicRun(StoredRun[Config]):
+class MusicRun(TrainedModel[Config]):
     def __init__(self, path: str | Path) -> None:
-        super().__init__(path, "music", Config())
+        folder, config = open_run(path, "music", Config())
+        self.encoding = ENCODINGS[folder.record["music"]["kind"]]
+        super().__init__(*restore(folder, config, partial(MusicModel, config.model, self.encoding)))
         self._nats = self.compiled(MusicModel.nats)
-
-    def make_model(self, rngs: nnx.Rngs) -> MusicModel:
-        self.encoding = ENCODINGS[self.facts["kind"]]
-        return MusicModel(self.config.model, self.encoding, rngs)
 
     def pieces(self, split: str = "validation", data: str | None = None) -> Pieces:
         return self.held_out(split, data)[1]
@@ -91,7 +77,7 @@ class MusicRun(StoredRun[Config]):
         return joined(in_batches(self._nats, tokens.__getitem__, len(tokens), BATCH), len(tokens), tokens.shape[1:])
 
     def nll(self, pieces: Pieces) -> float:
-        """In nats per token over whole pieces, read in windows of the training length."""
+        """The nats per token over whole pieces, read in windows of the training length."""
         windows = Windows(pieces, self.config.data.length)
         return float(self.nats(windows.tokens)[windows.counted].mean(dtype=np.float64))
 
@@ -105,7 +91,7 @@ class MusicRun(StoredRun[Config]):
         return self.nats(np.stack(stretches)).mean(0) if stretches else np.empty(0)
 
     def attention(self, tokens: np.ndarray, position: int) -> np.ndarray:
-        """[layers, heads, tokens]: each earlier token's weight in predicting this one."""
+        """Each earlier token has this weight, [layers, heads, tokens], in predicting the one at `position`."""
         require(self.config.model.kind != "lstm", "An LSTM has no attention.")
         require(0 <= position < len(tokens), f"The position is from 0 to {len(tokens) - 1}, not {position}.")
 
@@ -124,8 +110,8 @@ class MusicRun(StoredRun[Config]):
         require(1 <= count <= MOST_TOKENS, f"The number of new tokens is from 1 to {MOST_TOKENS:,}, not {count}.")
         kept = np.append([] if opening is None else opening, np.full(count, -1)).astype(np.int32)
 
-        def draw(model: MusicModel, kept: jax.Array) -> jax.Array:
+        def continued(model: MusicModel, kept: jax.Array) -> jax.Array:
             decoder = MusicDecoder(model, len(kept))
             return sample(decoder, kept[None, :, None], checked_seed(seed), jnp.zeros(1, int), sampling)[0, :, 0]
 
-        return np.asarray(self.on_one_device(draw)(kept))
+        return np.asarray(self.on_one_device(continued)(kept))

@@ -7,12 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.command_line import CommandLine, config_from
-from experiments.translation.config import Config, Search
-from image_transformer.commands.options import figure_path
-from image_transformer.errors import require
+from experiments.translation import Search
+from image_transformer.commands import CommandLine, config_from, figure_path
 from image_transformer.files import text_of, write_whole
-from image_transformer.messages import counted, say
+from image_transformer.messages import counted, require, say
 
 SCORES = """{bleu:.2f} BLEU on {count} ({split}), at step {step:,}: {signature}
 {bleu_lowercased_tokenised:.2f} lowercased and tokenised"""
@@ -20,10 +18,10 @@ SCORES = """{bleu:.2f} BLEU on {count} ({split}), at step {step:,}: {signature}
 
 def train(args: argparse.Namespace) -> None:
     """Train, or resume."""
-    config = config_from(args, Config(), {"data.source_language": args.source, "data.target_language": args.target})
     from experiments.translation import run
 
-    trained = run.train(config, args.out)
+    languages = {"data.source_language": args.source, "data.target_language": args.target}
+    trained = run.train(config_from(args, run.Config(), languages), args.out)
     say(f"The best checkpoint is at step {trained.step:,}. For its BLEU: evaluate {args.out}")
 
 
@@ -58,11 +56,11 @@ def translate(args: argparse.Namespace) -> None:
 
 
 def attention(args: argparse.Namespace) -> None:
-    """Translate a sentence, and draw the cross-attention."""
+    """Translate a sentence, and plot the cross-attention."""
     from experiments.translation.plots import plot_cross_attention
     from experiments.translation.run import TranslationRun
     from image_transformer.commands.outputs import require_harmless
-    from image_transformer.plots.canvas import save_figure
+    from image_transformer.plots import save_figure
 
     sentence, run = text_of(os.fsencode(args.sentence), "the sentence"), TranslationRun(args.run)
     require_harmless(args.out, [run.folder])

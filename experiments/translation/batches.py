@@ -3,7 +3,7 @@
 import numpy as np
 
 from experiments.translation.subwords import PAD, Tokens, padded
-from image_transformer.training.buckets import padded_lengths
+from image_transformer.training import padded_lengths
 
 Encoded = list[tuple[Tokens, Tokens]]  # sources and their targets
 

@@ -8,11 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from experiments.runs import digests
 from experiments.translation.config import DataConfig
-from image_transformer.errors import UserError, require
+from image_transformer.data.splits import digests, hold_out
 from image_transformer.files import text_of
-from image_transformer.messages import counted, say
+from image_transformer.messages import UserError, counted, require, say
 
 Pairs = list[tuple[str, str]]
 STARTS = {"train": ("train",), "validation": ("val", "dev", "newsdev"), "test": ("test", "newstest")}
@@ -115,9 +114,8 @@ class Corpus:
         own, held_out = source_digests(splits["train"]), source_digests(splits["validation"] + splits["test"])
         for split in ("validation", "test"):
             if not splits[split]:
-                unused = np.flatnonzero(~np.isin(own, held_out))
-                distinct = unused[np.unique(own[unused], return_index=True)[1]]
-                carved = distinct[: min(-(-len(distinct) // 20), MOST_CARVED)]
+                pool, firsts = np.setdiff1d(own, held_out), np.unique(own, return_index=True)[1]
+                carved = firsts[hold_out(own[firsts], pool, min(-(-len(pool) // 20), MOST_CARVED))]
                 splits[split], held_out = [splits["train"][n] for n in carved], np.append(held_out, own[carved])
                 say(f"{self.source} has no {split} split, so one is held out: {counted(len(carved), 'training pair')}.")
         splits["train"] = [splits["train"][n] for n in np.flatnonzero(~np.isin(own, held_out))]

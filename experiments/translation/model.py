@@ -1,6 +1,6 @@
 """The encoder-decoder of Vaswani et al. 2017. Sentences are [batch, length], padded at their ends."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,20 @@ from jax import Array
 
 from experiments.translation.config import ModelConfig
 from experiments.translation.subwords import END, PAD
-from image_transformer.layers.attention import Memory
-from image_transformer.layers.cache import LayerCache
-from image_transformer.layers.dropout import dropout, split
-from image_transformer.layers.layout import Layout, rows
-from image_transformer.layers.linear import as_matrix
-from image_transformer.layers.patterns import Pattern, Window
-from image_transformer.layers.positions import sinusoids
-from image_transformer.layers.trace import Trace
-from image_transformer.layers.transformer import Transformer
+from image_transformer.layers import (
+    LayerCache,
+    Layout,
+    Memory,
+    Pattern,
+    Trace,
+    Transformer,
+    Window,
+    as_matrix,
+    dropout,
+    rows,
+    sinusoids,
+    split_keys,
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Translator(nnx.Module):
         self.subwords = nnx.Param(init(rngs.params(), (vocabulary, config.width)))
         if config.positions == "learned":
             self.places = nnx.Param(init(rngs.params(), (longest, config.width)))
-        layers = config if config.positions == "relative" else replace(config, relative_distance=0)
+        layers = config if config.positions == "relative" else config.replace(relative_distance=0)
         self.encoder = Transformer(layers, self.source_layout(1), rngs)
         self.decoder = Transformer(layers, self.target_layout(1), rngs, cross=True)
 
@@ -63,10 +68,10 @@ class Translator(nnx.Module):
         return x
 
     def encode(self, sources: Array, key: Array | None = None) -> list[Memory]:
-        layout, visible = self.source_layout(sources.shape[1]), sources[:, None] != PAD
-        subword_key, key = split(key, 2)
-        encoded, _ = self.encoder(self.embed(sources, layout, subword_key), layout, key=key, visible=visible)
-        return self.decoder.memory(encoded, visible)
+        layout, mask = self.source_layout(sources.shape[1]), sources[:, None] != PAD
+        subword_key, key = split_keys(key, 2)
+        encoded, _ = self.encoder(self.embed(sources, layout, subword_key), layout, key=key, mask=mask)
+        return self.decoder.memory(encoded, mask)
 
     def decode(
         self,
@@ -80,15 +85,15 @@ class Translator(nnx.Module):
         """The logits of each subword given the earlier ones, [batch, positions, vocabulary], and the new cache."""
         layout = self.target_layout(targets.shape[1])
         places = rows(layout.coordinates[:, 0], positions)
-        subword_key, key = split(key, 2)
+        subword_key, key = split_keys(key, 2)
         x = self.embed(jnp.where(places > 0, targets[:, places - 1], END), layout, subword_key, positions)
         hidden, cache = self.decoder(x, layout, memory, positions, cache, key, trace)
         table = self.subwords[...].astype(hidden.dtype)
         return as_matrix(lambda x: jnp.matmul(x, table.T, preferred_element_type=jnp.float32), hidden), cache
 
     def costs(self, sources: Array, targets: Array, key: Array | None = None) -> Array:
-        """Of each target subword, and 0 for padding, [2, batch, length]: with label smoothing, and plain nats."""
-        encoder_key, decoder_key = split(key, 2)
+        """The cost of each target subword, 0 for padding, [2, batch, length]: with label smoothing, and plain nats."""
+        encoder_key, decoder_key = split_keys(key, 2)
         logits, _ = self.decode(targets, self.encode(sources, encoder_key), key=decoder_key)
         own, smoothing = (jax.nn.one_hot(targets, logits.shape[-1]) * logits).sum(-1), self.config.label_smoothing
         wanted = jnp.stack([(1 - smoothing) * own + smoothing * logits.mean(-1), own])
@@ -97,13 +102,13 @@ class Translator(nnx.Module):
     def nats(self, sources: Array, targets: Array) -> Array:
         return self.costs(sources, targets)[1]
 
-    def loss_and_metric(self, batch: dict[str, Array], key: Array | None = None) -> Array:
-        """For each row of sentences, [2, rows]. A key turns dropout on."""
+    def loss_and_metrics(self, batch: dict[str, Array], key: Array | None = None) -> dict[str, Array]:
+        """Each has a number for each row of sentences. A key turns dropout on."""
         count, per_row, length = batch["sources"].shape
         if key is not None:
             key = jax.vmap(lambda key: jax.random.split(key, per_row))(key).ravel()
         costs = self.costs(batch["sources"].reshape(-1, length), batch["targets"].reshape(-1, length), key)
-        return costs.reshape(2, count, -1).sum(2) * batch["weights"]
+        return dict(zip(("loss", "metric"), costs.reshape(2, count, -1).sum(2) * batch["weights"], strict=True))
 
     def cross_attention(self, sources: Array, targets: Array) -> Array:
         """For sentences without padding: [batch, layers, heads, target subwords, source subwords]."""

@@ -10,22 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from experiments.runs import StoredRun, digests, fingerprint, fit
+from experiments.translation import CPU_BEAMS, OTHER_BEAMS, Search
 from experiments.translation.batches import Encoded, Rows, join_pairs
 from experiments.translation.bleu import bleu_scores
-from experiments.translation.config import CPU_BEAMS, OTHER_BEAMS, Config, DataConfig, Search
+from experiments.translation.config import Config, DataConfig
 from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
 from experiments.translation.model import Translator
 from experiments.translation.search import beam_search
 from experiments.translation.subwords import PAD, Subwords, Tokens, padded
 from image_transformer import devices
-from image_transformer.batching import by_length
-from image_transformer.errors import require
-from image_transformer.messages import counted, progress, say
-from image_transformer.training.folder import RunFolder
-from image_transformer.training.trainer import check_libraries
+from image_transformer.data.splits import digests, fingerprint
+from image_transformer.messages import counted, progress, require, say
+from image_transformer.training import Job, RunFolder, TrainedModel, begin, build, by_length, open_run, restore
 
 SUBWORDS = "subwords.model"  # in a run folder
 USUAL = Search()
@@ -33,30 +30,23 @@ BETWEEN_SENTENCES = re.compile(r"(?:(?<=[a-z]{3}\.)|(?<=[!?])) (?=[A-Z])")  # no
 
 
 def train(config: Config, out: str | Path) -> "TranslationRun":
-    data, folder = config.data, RunFolder(out)
-    require(data.source, "Name the text with --data.")
-    check_libraries()
-    if not data.source.startswith("tfds:"):
-        data = replace(data, source=str(Path(data.source).expanduser().resolve()))
+    require(config.data.source, "Name the text with --data.")
+    config = begin(folder := RunFolder(out), config)
+    if not config.data.source.startswith("tfds:"):
+        config = replace(config, data=config.data.replace(source=Path(config.data.source).expanduser().resolve()))
     # A run keeps its vocabulary, whatever another version of the library would learn.
     kept = Subwords.read(folder.path / SUBWORDS) if folder.checkpoints.steps() else None
-    subwords, examples, facts, sources = prepared(data, kept)
-    make_model, files = partial(Translator, config.model, len(subwords), data.length), {SUBWORDS: subwords.stored}
-    fit(
-        folder,
-        replace(config, data=data),
-        {"translation": facts},
-        make_model,
-        examples,
-        "nats_per_token",
-        sources,
-        files,
+    subwords, examples, metadata, sources = prepared(config.data, kept)
+    model = build(partial(Translator, config.model, len(subwords), config.data.length), config.train.seed)
+    job = Job(
+        config, model, *examples, "nats_per_token", {"translation": metadata}, sources, {SUBWORDS: subwords.stored}
     )
+    job.fit(folder)
     return TranslationRun(out)
 
 
 def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tuple[Rows, Rows], dict, np.ndarray]:
-    """The vocabulary, the examples, the run's facts and the training sources' digests. The text itself is let go."""
+    """The vocabulary, the examples, the run's metadata and the sources' digests. The text itself is let go."""
     splits = Corpus(data).splits()
     require(any(map(all, splits["train"])), f"{data.source} has too few different pairs to train on.")
     subwords = subwords or Subwords.learn(splits["train"], data.vocabulary)
@@ -65,12 +55,12 @@ def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tup
     say(f"{counted(len(training), 'training pair')}, in a vocabulary of {len(subwords):,} subwords.")
     longest = max(len(source) for source, _ in training)
     training = join_pairs(training, data.joined, longest)
-    facts = {
+    metadata = {
         "fingerprint": fingerprint(*(digests("\n".join(pair).encode() for pair in splits[name]) for name in names)),
         "longest": longest,
     }
     examples = Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)
-    return subwords, examples, facts, source_digests(splits["train"])
+    return subwords, examples, metadata, source_digests(splits["train"])
 
 
 def usable(pairs: Pairs, subwords: Subwords, length: int, split: str) -> Encoded:
@@ -89,18 +79,16 @@ def in_sentences(line: str) -> list[str]:
     return sentences if len(sentences) > 2 else [line]
 
 
-class TranslationRun(StoredRun[Config]):
+class TranslationRun(TrainedModel[Config]):
     def __init__(self, path: str | Path) -> None:
-        super().__init__(path, "translation", Config())
-        self.longest = min(self.facts["longest"], self.config.data.length // 2)  # a translation needs room to grow
+        folder, config = open_run(path, "translation", Config())
+        self.subwords, length = Subwords.read(folder.path / SUBWORDS), config.data.length
+        super().__init__(*restore(folder, config, partial(Translator, config.model, len(self.subwords), length)))
+        self.longest = min(folder.record["translation"]["longest"], length // 2)  # a translation needs room to grow
         self.searches: dict[Search, Any] = {}
 
-    def make_model(self, rngs: nnx.Rngs) -> Translator:
-        self.subwords = Subwords.read(self.folder.path / SUBWORDS)
-        return Translator(self.config.model, len(self.subwords), self.config.data.length, rngs)
-
     def translate(self, lines: list[str], search: Search = USUAL) -> list[str]:
-        """One for each line. A line of more subwords than `longest` is translated in stretches."""
+        """Translate each line. A line of more subwords than `longest` is translated in stretches."""
         require(not isinstance(lines, str), "translate takes a list of lines.")
         sentences = [in_sentences(tidy(line)) for line in lines]
         encoded = iter(self.subwords.encode(list(chain(*sentences))))
@@ -135,7 +123,7 @@ class TranslationRun(StoredRun[Config]):
             from image_transformer.data.tfds import require_at_hand  # slow to import
 
             require_at_hand(self.config.data.source, self.config.data.data_dir)
-        pairs = Corpus(replace(self.config.data, source=data or self.config.data.source)).read(split)
+        pairs = Corpus(self.config.data.replace(source=data or self.config.data.source)).read(split)
         require(pairs, f"The {split} split is empty.")
         if not split.lower().startswith("train"):
             pairs = [pairs[n] for n in self.unseen(source_digests(pairs), "sentences")]

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from experiments.translation.config import Search
+from experiments.translation import Search
 from experiments.translation.model import Translator
 from experiments.translation.subwords import END, PAD
-from image_transformer.layers.cache import LayerCache
-from image_transformer.layers.decoding import SequenceDecoder, decode
+from image_transformer.layers import LayerCache, SequenceDecoder, decode
 
 
 class Beams(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import sentencepiece
 
 from experiments.translation.corpus import Pairs, tidy
-from image_transformer.errors import UserError
+from image_transformer.messages import UserError
 
 Tokens = Sequence[int]
 

@@ -1,14 +1,117 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports JAX only when it runs, so that --help is quick."""
 
 import argparse
+import json
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from image_transformer.commands.actions import benchmark, draw, evaluate, human_test, plot, sweep, train
-from image_transformer.commands.options import Parser, add_training_options, figure_path, local_path
-from image_transformer.commands.process import carry_out
-from image_transformer.config import UPSCALING_TEMPERATURE
+import image_transformer as it
+from image_transformer.commands.command_line import (
+    EXPERIMENT,
+    Parser,
+    add_plugin_option,
+    add_training_options,
+    carry_out,
+    config_from,
+    figure_path,
+    local_path,
+    with_flags,
+)
+from image_transformer.files import write_whole
+from image_transformer.messages import require, say, show
+from image_transformer.settings import UPSCALING_TEMPERATURE, parse_grid, parse_override
+
+
+def base_config(args: argparse.Namespace) -> "it.Config":
+    """The defaults, or those that follow from the --init-from run."""
+    if not args.init_from:
+        return it.Config()
+    from image_transformer.run import folder_of
+    from image_transformer.workflows.fine_tuning import defaults_after
+
+    return defaults_after(folder_of(args.init_from).read_config(it.Config()))
+
+
+def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
+    name = Path(args.experiment).stem if args.experiment else "tuned" if args.init_from else "quickstart"
+    if args.data:
+        name += "-" + re.sub(r"\W+", "-", Path(args.data).absolute().stem)
+    return args.out or Path("runs", name + ending)
+
+
+def train(args: argparse.Namespace) -> None:
+    config = config_from(args, base_config(args), {})
+    require(args.dry_run or not args.json, "--json goes with --dry-run. A run's figures are in its metrics.jsonl.")
+    if args.dry_run:
+        forecast = it.dry_run(config, folder_for(args), args.init_from)
+        show(json.dumps(asdict(forecast)) if args.json else forecast)
+    else:
+        it.train(config, folder_for(args), args.init_from, args.profile)
+
+
+def sweep(args: argparse.Namespace) -> None:
+    from image_transformer.training.configs import owned_keys
+    from image_transformer.workflows.sweeps import sweep_table
+
+    base, seed = base_config(args), {"train.seed": args.seeds[0] if args.seeds else None}
+    grid = parse_grid(args.set, lambda settings: owned_keys(base, args.experiment, settings))
+    configs = {name: it.read_config(args.experiment, with_flags(own, args, seed), base) for name, own in grid.items()}
+    show(sweep_table(it.sweep(configs, folder_for(args, "-sweep"), args.seeds, args.init_from)))
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
+    score = it.evaluate(it.load(args.run, checkpoint=args.checkpoint), *options, args.unconditional, args.prove)
+    fields = asdict(score)
+    proof = fields.pop("proof") or {}
+    show(json.dumps(fields | proof) if args.json else score)
+    require(not score.proof or score.proof.proof_holds, "The proof fails, so this model's scores cannot be trusted.")
+
+
+def sample(args: argparse.Namespace) -> None:
+    from image_transformer.commands import sampling
+
+    getattr(sampling, args.name)(args)
+
+
+def plot(args: argparse.Namespace) -> None:
+    from image_transformer.commands.outputs import require_harmless
+    from image_transformer.plots import save_figure
+    from image_transformer.run import folder_of
+    from image_transformer.workflows.reports import curves_figure
+
+    require_harmless(args.out, map(folder_of, args.runs))
+    save_figure(curves_figure(args.runs), args.out)
+    say(f"Wrote {args.out}.")
+
+
+def human_test(args: argparse.Namespace) -> None:
+    require(args.out.suffix.lower() in (".html", ".htm"), f"--out ends in .html, not {args.out}.")
+    from image_transformer.commands.outputs import require_harmless
+    from image_transformer.evaluation.human_test import human_test_page
+
+    run = it.load(args.run, checkpoint=args.checkpoint)
+    require_harmless(args.out, [run.folder], [args.data])
+    page = human_test_page(run, args.temperature, args.pairs, args.seconds, args.title, args.data, args.seed)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(args.out, page)
+    say(f"Wrote {args.out} from step {run.step:,}, the {run.checkpoint} checkpoint. Open it in a browser.")
+
+
+def benchmark(args: argparse.Namespace) -> None:
+    config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
+    require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
+    from image_transformer.evaluation.benchmark import benchmark
+
+    line = (
+        "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "
+        "peak {peak_memory_mb:6,.0f} MB   {matrix_share:5.1%} utilisation (MFU) of {device}"
+    )
+    for row in benchmark(config, args.jobs, args.batch_sizes, args.seconds, args.plugin):
+        print(json.dumps(row) if args.json else line.format(**row), flush=True)
 
 
 def parser() -> Parser:
@@ -18,6 +121,7 @@ def parser() -> Parser:
     def command(name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True) -> Parser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(command=function, name=name)
+        add_plugin_option(subparser)
         if hosts:
             add = subparser.add_argument_group("on several hosts, each running the same command").add_argument
             add("--cluster", action="store_true", help="let JAX find the others, under Slurm, MPI or on a TPU pod")
@@ -62,11 +166,11 @@ def parser() -> Parser:
     add("--json", action="store_true", help="print one JSON object")
 
     for name, count, summary in (
-        ("sample", 16, "Draw images: a row for each class and temperature."),
-        ("complete", 4, "Draw the rest of pictures, keeping their top rows."),
-        ("upscale", 4, "Enlarge pictures with a super-resolution run."),
+        ("sample", 16, "Sample images: a row for each class and temperature."),
+        ("complete", 4, "Sample the rest of pictures, keeping their top rows."),
+        ("upscale", 4, "Enlarge low-resolution pictures with a super-resolution run."),
     ):
-        add = command_on_a_run(name, draw, summary).add_argument
+        add = command_on_a_run(name, sample, summary).add_argument
         if name != "sample":
             add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
         if name == "complete":
@@ -83,15 +187,14 @@ def parser() -> Parser:
             metavar="T",
             help=f"0 is greedy (default: {usual:g})",
         )
-        add("--top-k", type=int, metavar="K", help="draw from the K likeliest values")
-        add("--top-p", type=float, metavar="P", help="draw from the likeliest values that make up this share")
-        if name != "upscale":
-            add("--label", nargs=several, help="a class's name or number")
-            add("--guidance", type=float, default=1.0, metavar="G", help="above 1, follow the label more closely")
+        add("--top-k", type=int, metavar="K", help="sample from the K likeliest values")
+        add("--top-p", type=float, metavar="P", help="sample from the likeliest values that make up this share")
+        add("--label", nargs=several, help="a class's name or number")
+        add("--guidance", type=float, default=1.0, metavar="G", help="classifier-free; above 1, follow the label more")
         add("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width, other than the run's")
         add("--seed", type=int, default=0, metavar="N")
 
-    add = command("plot", plot, "Draw learning curves against steps and time.", hosts=False).add_argument
+    add = command("plot", plot, "Plot learning curves against steps and time.", hosts=False).add_argument
     add("runs", nargs="+", metavar="RUN")
     add("--out", type=figure_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
 
@@ -107,7 +210,7 @@ def parser() -> Parser:
     add("--seed", type=int, default=0, metavar="N")
 
     add = command("benchmark", benchmark, "Time an experiment's model on random images.", hosts=False).add_argument
-    add("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
+    add("experiment", nargs="?", metavar="EXPERIMENT", help=EXPERIMENT)
     jobs = ["train", "score", "sample", "complete"]
     add("--jobs", nargs="+", choices=jobs, default=jobs[:3], metavar="JOB", help=f"of {', '.join(jobs)}")
     add("--batch-sizes", type=int, nargs="+", metavar="N", help="(default: a few that suit the device)")

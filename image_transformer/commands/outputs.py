@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from image_transformer.config_file import read_toml
 from image_transformer.data.folders import is_run
-from image_transformer.errors import UserError, require
 from image_transformer.files import in_a_bucket
-from image_transformer.training.folder import STORED, RunFolder
-from image_transformer.training.known_data import known_data
+from image_transformer.messages import UserError, require
+from image_transformer.settings import read_toml
+from image_transformer.training.folder import STORED, RunFolder, known_data
+
+__all__ = ["require_harmless"]
 
 
 def require_harmless(out: Path, runs: Iterable[RunFolder], data: Iterable[str | Path | None] = ()) -> None:
-    """`runs` and any other `data` are what the command reads."""
+    """Refuse an output that would harm the `runs` or other `data` that the command reads, or any known run's data."""
     written = Path(os.path.realpath(out))
     for folder in (*out.absolute().parents, *written.parents):
         if is_run(folder):

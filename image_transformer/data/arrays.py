@@ -1,22 +1,30 @@
-"""Images and labels in .npy and .npz files. Nothing is unpickled."""
+"""Images that come as arrays: .npy and .npz files, the CIFAR-10 binary release, and the built-in photos."""
 
 import re
 import shutil
 import struct
+import tarfile
 import zipfile
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from image_transformer.data.cache import cached
-from image_transformer.data.names import FILLERS, SPLIT_NAMES, SPLIT_WORDS, as_text, listed, split_word, splits_among
-from image_transformer.data.source import Item, Source, stamp_of
-from image_transformer.errors import UserError, require
-from image_transformer.messages import counted, say
+from image_transformer.data.source import Item, Source, cached, stamp_of
+from image_transformer.data.splits import (
+    FILLERS,
+    SPLIT_NAMES,
+    SPLIT_WORDS,
+    SPLITS,
+    as_text,
+    listed,
+    split_word,
+    splits_among,
+)
+from image_transformer.messages import UserError, counted, require, require_library, say
 
 IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "arr_0")
 LABEL_KEYS = ("label", "labels", "y", "target", "targets", "arr_1")
@@ -210,3 +218,97 @@ def numbered(
 def as_names(names: np.ndarray) -> np.ndarray:
     found, places = np.unique(names if names.dtype.kind == "S" else names.astype(str), return_inverse=True)
     return np.array([as_text(name) for name in found.tolist()])[places]
+
+
+CIFAR_BATCHES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}
+CIFAR_NAMES = "batches.meta.txt"
+CIFAR_FILES = {*CIFAR_BATCHES["train"], *CIFAR_BATCHES["test"], CIFAR_NAMES}
+CIFAR_PICKLES = {"data_batch_1", "test_batch", "batches.meta", "cifar-10-batches-py", "cifar-10-python.tar.gz"}
+CIFAR_RECORD = np.dtype([("label", "u1"), ("image", "u1", (3, 32, 32))])
+
+
+def find_cifar(path: Path) -> Path | None:
+    """The archive or the folder of batches that this path is or holds."""
+    if path.is_file() and path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        return path
+    for folder in (path, path / "cifar-10-batches-bin"):
+        if any((folder / name).is_file() for name in CIFAR_FILES):
+            return folder
+    if (packed := path / "cifar-10-binary.tar.gz").is_file():
+        return packed
+    refuse_pickles(path, {path.name} | {name for name in CIFAR_PICKLES if (path / name).exists()})
+    return None
+
+
+def refuse_pickles(path: Path, names: set[str]) -> None:
+    require(
+        not names & CIFAR_PICKLES,
+        f"{path} is the Python release of CIFAR-10, made of pickles, which can run code and are never opened. "
+        "Use the binary release, cifar-10-binary.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html.",
+    )
+
+
+def packed_files(path: Path) -> Iterator[tuple[str, bytes]]:
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                refuse_pickles(path, {name})
+                if name in CIFAR_FILES and (file := archive.extractfile(member)):
+                    yield name, file.read()
+            while archive.fileobj.read(2**20):  # gzip's checksum comes last
+                pass
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+        raise UserError(f"{path} is damaged: {str(error).splitlines()[0]}. Fetch it again.") from error
+
+
+def read_cifar(path: Path) -> dict[str, Source]:
+    paths = [path] if path.is_file() else [path / name for name in sorted(CIFAR_FILES) if (path / name).exists()]
+    files = dict(packed_files(path)) if path.is_file() else {file.name: file.read_bytes() for file in paths}
+    require(files, f"{path} is not the CIFAR-10 binary release. Unpack it, and name the folder.")
+    missing = sorted(CIFAR_FILES - files.keys())
+    require(not missing, f"{path} lacks {', '.join(missing)} of the CIFAR-10 binary release.")
+    classes = np.array(files.pop(CIFAR_NAMES).decode("utf-8-sig").split())
+    for name, content in files.items():
+        require(
+            content and len(content) == max(map(len, files.values())) and len(content) % CIFAR_RECORD.itemsize == 0,
+            f"{name} in {path} is cut short or damaged. Fetch it again.",
+        )
+    sources = {}
+    for split, names in CIFAR_BATCHES.items():
+        records = np.frombuffer(b"".join(files.pop(name) for name in names), CIFAR_RECORD)
+        sources[split] = read_array(f"{path}[{split}]", stamp_of(paths)[0], records["image"], records["label"], classes)
+    return sources
+
+
+PHOTOS = {"astronaut": "astronaut", "cat": "chelsea", "coffee": "coffee", "tissue": "immunohistochemistry"}
+SIDE = 32
+STRIP = 2 * SIDE
+
+
+def crops(region: np.ndarray, stride: int) -> np.ndarray:
+    windows = np.lib.stride_tricks.sliding_window_view(region, (SIDE, SIDE, 3))
+    return windows[::stride, ::stride].reshape(-1, SIDE, SIDE, 3)
+
+
+def read_photos() -> dict[str, Source]:
+    """Each photograph is a class."""
+    require_library("skimage.data", "scikit-image", "The built-in data")
+    import skimage.data
+
+    cut = [cut_photo(getattr(skimage.data, function)()) for function in PHOTOS.values()]
+    sources = {}
+    for split, parts in zip(SPLITS, zip(*cut, strict=True), strict=True):
+        images, labels = np.concatenate(parts), np.repeat(list(PHOTOS), [len(part) for part in parts])
+        sources[split] = read_array(f"photos[{split}]", str(zlib.crc32(images.data)), images, labels)
+    return sources
+
+
+def cut_photo(photo: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Training, validation and test crops. Two upright strips are held out, so no pixel is in two splits."""
+    first, second = photo.shape[1] // 5, 3 * photo.shape[1] // 5
+    left, validation, middle, test, right = np.split(photo, [first, first + STRIP, second, second + STRIP], axis=1)
+    # So few pixels would be learned by heart unless seen in every orientation.
+    sides = [side for region in (left, middle, right) for side in (region, region[:, ::-1])]
+    train = np.concatenate([crops(np.rot90(side, turns), SIDE // 2) for side in sides for turns in range(4)])
+    return train, crops(validation, SIDE), crops(test, SIDE)

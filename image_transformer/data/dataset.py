@@ -1,4 +1,4 @@
-"""Splits of images, and the rules that keep held-out images out of training."""
+"""Splits of images, the hashes by which a picture is known again, and the rules that keep held-out ones apart."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,13 +6,44 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
+from PIL import Image
 
-from image_transformer.config import ImageShape
-from image_transformer.data.identity import identity_of
-from image_transformer.data.names import SPLITS, listed
-from image_transformer.data.source import WatchedFile
-from image_transformer.errors import require
-from image_transformer.messages import counted, say
+from image_transformer.data.source import ImageShape, WatchedFile
+from image_transformer.data.splits import SPLITS, hold_out, listed
+from image_transformer.messages import counted, require, say
+
+ALIASES = 5  # how many hashes `aliases_of` gives
+
+
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """The pixels as grey or RGB, with any alpha laid over white."""
+    if pixels.shape[2] == channels:
+        return pixels
+    if pixels.shape[2] == 1:
+        return np.concatenate([pixels] * 3, 2)
+    picture = Image.fromarray(pixels)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+
+
+def hash_of(pixels: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(pixels.tobytes()).digest()[:8])
+
+
+def identity_of(pixels: np.ndarray) -> int:
+    return hash_of(with_channels(pixels, 3))
+
+
+def aliases_of(pixels: np.ndarray, legacy_pixels: np.ndarray) -> tuple[int, ...]:
+    """The hashes that a legacy run may hold for this picture: as it is stored now, and as RGB, RGBA, L and LA."""
+    rgb = with_channels(pixels, 3)
+    opaque, identity = np.full_like(rgb[..., :1], 255), hash_of(rgb)
+    is_grey = all((part == part[..., :1]).all() for part in (rgb[0], rgb))  # one row settles it for most pictures
+    greys = [hash_of(rgb[..., 0]), hash_of(np.dstack([rgb[..., 0], opaque]))] if is_grey else [identity] * 2
+    stored = identity if legacy_pixels is rgb else hash_of(legacy_pixels)
+    return stored, identity, hash_of(np.asarray(Image.fromarray(rgb).convert("RGBA"))), *greys
+
 
 RULES = 2  # what a run's record calls today's rules for reading data
 BUCKETS = 25  # a carved-out split is one of these, 4% of the pictures,
@@ -53,7 +84,7 @@ class Split:
         return replace(self, **{name: getattr(self, name)[which] for name in columns})
 
     def counted(self, count: int | None = None, kind: str = "") -> str:
-        """Such as "1 image" or "40 training patches". The count is that of the whole split unless given."""
+        """A count in words, such as "40 training patches". It is that of the whole split unless given."""
         one, many = ("patch", "patches") if self.patches else ("image", "images")
         return counted(len(self) if count is None else count, f"{kind} {one}".strip(), f"{kind} {many}".strip())
 
@@ -84,7 +115,7 @@ class Split:
         return [self.classes[label] for label in np.unique(self.labels) if label >= 0]
 
     def numbered(self, classes: Sequence[str], where: str, optional: bool = False) -> "Split":
-        """With each label as its name's place among a model's classes."""
+        """The split with each label as its name's place among a model's classes."""
         missing = (self.labels < 0).sum()
         have = "has" if missing == 1 else "have"
         require(
@@ -174,7 +205,7 @@ def carve(pool: Split, name: str, pictures: int) -> np.ndarray:
     count = (place < (SMALL_SET_BUCKETS if pictures < SMALL_SET else 1)).sum()
     if not pool.regions.any():  # chance must not leave a split too small to tell anything
         count = np.clip(count, np.clip(pictures // 10, 1, 16), max(pictures // 3, 1))
-    return np.isin(pool.hashes, whole[place.argsort(kind="stable")[:count]]) | (pool.regions == REGIONS[name])
+    return hold_out(pool.hashes, whole, count, place) | (pool.regions == REGIONS[name])
 
 
 def carve_legacy(pool: Split, name: str) -> np.ndarray:

@@ -1,16 +1,29 @@
-"""Folders of image files, flat or with a subfolder for each class."""
+"""From the name of some data to its sources: which entries of a folder are splits, classes and images."""
 
 import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
+from image_transformer.data.arrays import LABEL_KEYS, find_cifar, read_arrays, read_cifar, read_photos
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
-from image_transformer.data.names import FILLERS, as_text, listed, split_word, splits_among
-from image_transformer.data.source import Item, Source, stamp_of
-from image_transformer.errors import UserError, require
-from image_transformer.messages import say
+from image_transformer.data.source import DataConfig, Item, Source, stamp_of
+from image_transformer.data.splits import (
+    FILLERS,
+    SPLIT_WORDS,
+    SPLITS,
+    as_text,
+    exact_splits,
+    listed,
+    split_word,
+    splits_among,
+    words_of,
+)
+from image_transformer.messages import UserError, require, say
+
+__all__ = ["files_in", "require_no_buried_splits"]
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 
@@ -102,3 +115,160 @@ def read_files(name: str, paths: Sequence[Path], labels: Sequence[int], classes:
 
     stamp, nbytes = stamp_of(paths)
     return Source(name, stamp, len(paths), nbytes, items, tuple(classes))
+
+
+ARRAY_SUFFIXES = (".npz", ".npy")
+TFDS_FILES = ("dataset_info.json", "features.json")  # in the folder of one prepared data set
+
+
+def is_tfds(source: str) -> bool:
+    return source.startswith("tfds:") or all(Path(source, name).expanduser().exists() for name in TFDS_FILES)
+
+
+def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, dict[str, Source]]:
+    """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
+    path = Path(config.source).expanduser().resolve()
+    name = str(path)
+    if config.source == "photos":
+        name, sources = "photos", read_photos()
+    elif is_tfds(config.source):
+        from image_transformer.data.tfds import read_tfds  # slow to import
+
+        name, sources = read_tfds(config)
+    else:
+        chosen = [f"data.{split}_split" for split in SPLITS if getattr(config, f"{split}_split")]
+        require(not chosen, f"{' and '.join(chosen)} can only pick from TFDS data, which {path} is not.")
+        sources = read_path(path, legacy)
+    for source in sources.values():
+        require(source.count, f"{source.name} has no images.")
+    return name, {split: sources[split] for split in ("all", *SPLITS) if split in sources}
+
+
+def read_path(path: Path, legacy: bool) -> dict[str, Source]:
+    require(path.exists(), f"There is no data at {path}. Name photos, tfds:NAME, a folder or a file.")
+    if release := find_cifar(path):
+        return read_cifar(release)
+    if path.is_dir():
+        return read_directory(path, legacy)
+    if is_array(path):
+        return read_arrays(path, legacy)
+    require(
+        is_image(path),
+        f"{path} is not an image, an .npy or an .npz. Unpack an archive first; pickles are never opened.",
+    )
+    return {"all": read_files(str(path), [path], [-1])}
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
+    paths = [Path(entry) for entry in entries(folder)]
+    pictured = [path for path in paths if holds_images(path, legacy)]
+    if named := find_splits(paths, pictured, legacy):
+        labels = {split: None if legacy else labels_for(path, paths) for split, path in named.items()}
+        used = {*named.values(), *labels.values()}
+        if others := [path.name for path in pictured + list(filter(is_array, paths)) if path not in used]:
+            say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
+        classes = classes_in(train) if (train := named.get("train")) and train.is_dir() else set()
+        return {
+            split: read_split(path, labels[split], legacy, None if split == "train" else classes)
+            for split, path in named.items()
+        }
+    if not legacy and len(inside := pictured or paths) == 1 and is_wrapper(inside[0]):
+        return read_directory(inside[0], legacy)
+    return {"all": read_folder(folder, legacy)}
+
+
+def is_wrapper(path: Path) -> bool:
+    """Whether a folder only holds the splits or the classes, as unpacking an archive leaves one."""
+    paths = [Path(entry) for entry in entries(path)] if path.is_dir() else []
+    if any(map(is_image, paths)):
+        return False
+    inside = [inner for inner in paths if is_array(inner) or holds_images(inner)]
+    return len(inside) > 1 or any(split_word(inner.name)[0] or is_wrapper(inner) for inner in inside)
+
+
+def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[str, Path]:
+    """The entries of a folder that are its splits, if it has any. `pictured` are those that hold image files."""
+    # An empty folder or an array beside image files is a split only under an exact name, and is otherwise clutter.
+    candidates = {path for path in paths if exact_splits([name_of(path)]) and (is_array(path) or path.is_dir())}
+    subfolders = list(filter(Path.is_dir, pictured))
+    if not legacy:
+        arrays = {path for path in paths if is_array(path) and not holds_labels(path)}
+        only_splits = all(split_word(path.name)[0] for path in subfolders) and (subfolders or not pictured)
+        candidates |= {*subfolders, *(arrays if only_splits else ())}
+    names = sorted(map(name_of, candidates))
+    found = exact_splits(names) if legacy else splits_among(names)
+    if not legacy and 2 * sum(map(len, found.values())) <= len(subfolders):
+        # Among so many flat folders, train_track and test_track are classes.
+        nested = any(classes_in(path) for path in subfolders if path.name in found.get("train", ()))
+        found = found if nested else splits_among(names, by_company=False)
+    if not legacy and "train" not in found and len(subfolders) > sum(map(len, found.values())):
+        found = exact_splits(names)  # beside classes and with no train split, "Test 1" is one more class
+    if not legacy and found.keys() <= {"train"}:
+        require_no_unclear_splits(subfolders, read_as_train=found.get("train", []))
+    named = {split: sorted(path for path in candidates if name_of(path) in own) for split, own in found.items()}
+
+    if list(named) == ["train"] and named["train"][0].is_dir():
+        train, others = named["train"][0], [path for path in subfolders if path not in named["train"]]
+        if others and is_a_class(train, others, legacy):
+            say(f"{train} is read as one class among the others, not as a split.")
+            return {}
+    for split, (first, *more) in named.items():
+        for second in more:
+            raise UserError(f"Both {first} and {second} are the {split} split. Keep one, or put both in one folder.")
+    return {split: own[0] for split, own in named.items()}
+
+
+def require_no_unclear_splits(folders: list[Path], read_as_train: list[str]) -> None:
+    """Two folders that look like splits, though their names do not settle it, must not be trained on as classes."""
+    meanings = {path: (SPLIT_WORDS.get(word), rest) for path in folders for word, rest in [split_word(path.name)]}
+    trains = [path for path, (split, _) in meanings.items() if split == "train"]
+    held_out = [path for path, (split, _) in meanings.items() if split in ("validation", "test")]
+    for train, other in product(trains, held_out):
+        if train.name in read_as_train and classes_in(train):
+            continue  # it is the split, and the other is left out
+        # As cars_train and cars_test are, but not train_track and test_track.
+        paired = meanings[train][1] == meanings[other][1] == tuple(words_of(other.name)[:-1])
+        require(
+            not (paired or len(folders) == 2 or classes_in(train) & classes_in(other) - FILLERS),
+            f"{train} and {other.name} may be splits or classes. Rename them: to train and "
+            f"{meanings[other][0]} if they are splits, and otherwise without those words.",
+        )
+
+
+def name_of(path: Path) -> str:
+    return path.stem if is_array(path) else path.name
+
+
+def classes_in(folder: Path) -> set[str]:
+    return {entry.name for entry in entries(folder) if entry.is_dir()}
+
+
+def is_a_class(train: Path, others: list[Path], legacy: bool) -> bool:
+    """As in CIFAR-100, trains may be one class of many. A split has classes, which the others lack or share."""
+    if legacy:
+        return not classes_in(train)
+    own = classes_in(train) - FILLERS
+    return not own or (len(others) > 1 and all(theirs and not theirs & own for theirs in map(classes_in, others)))
+
+
+def holds_labels(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" and not set(split_word(path.stem)[1]).isdisjoint(LABEL_KEYS)
+
+
+def labels_for(images: Path, paths: list[Path]) -> Path | None:
+    """The file of labels that goes with one of images, as y_train.npy does with x_train.npy."""
+    word = split_word(images.stem)[0]
+    found = [path for path in paths if holds_labels(path) and split_word(path.stem)[0] == word]
+    return found[0] if images.suffix.lower() == ".npy" and len(found) == 1 else None
+
+
+def read_split(path: Path, labels: Path | None, legacy: bool, trained: set[str] | None) -> Source:
+    if path.is_dir():
+        return read_folder(path, legacy, trained)
+    source, *more = read_arrays(path, legacy, labels, alone=False).values()
+    require(not more, f"{path} is named as one split, but holds several. Name the file itself as the data.")
+    return source

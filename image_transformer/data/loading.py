@@ -8,17 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from image_transformer.config import DataConfig, ImageShape
 from image_transformer.data import folders
 from image_transformer.data.dataset import Dataset
-from image_transformer.data.finding import find_sources
-from image_transformer.data.fitting import Recipe
-from image_transformer.data.levels import SENSOR_BITS, Extent, Levels, Range
-from image_transformer.data.names import as_text
-from image_transformer.data.preparing import Survey, prepare, read_records, survey, take_survey
-from image_transformer.data.source import Source
-from image_transformer.errors import require
-from image_transformer.messages import counted, say
+from image_transformer.data.folders import find_sources
+from image_transformer.data.image_files import SENSOR_BITS, Extent, Levels, Range
+from image_transformer.data.preparing import Recipe, Survey, prepare, read_records, survey, take_survey
+from image_transformer.data.source import DataConfig, ImageShape, Source
+from image_transformer.data.splits import as_text
+from image_transformer.messages import counted, require, say
 
 DEFAULT_SIDE = 32
 LARGEST_KEPT_SIDE = 128
@@ -56,7 +53,7 @@ def open_dataset(
 def read_images(
     paths: str | Path | Iterable[str | Path], size: int | tuple[int, int] = DEFAULT_SIDE, channels: int = 3
 ) -> np.ndarray:
-    """uint8 [N, height, width, channels], in the order given, by the same rules as training data.
+    """Read images as uint8 [N, height, width, channels], in the order given, by the rules of training data.
 
     Each path is an image file or anything else that `--data` takes. `size` is a side, or (height, width).
     """
@@ -70,7 +67,7 @@ def read_images(
             name = str(files[0]) if len(files) == 1 else f"the list that starts with {files[0]}"
             found = [(name, {"all": folders.read_files(name, files, [-1] * len(files))})]
         else:
-            found = [find_sources(DataConfig(name)) for name in group]
+            found = [find_sources(DataConfig(source=name)) for name in group]
         for name, sources in found:
             surveys = {split: take_survey(source) for split, source in sources.items()}
             recipe, levels = recipe_for(DataConfig(), name, shape), choose_levels(name, sources, surveys)
@@ -82,7 +79,7 @@ def read_images(
 
 def sizes_in(name: str) -> set[tuple[int, int]]:
     """Each (height, width) among the images, as they are stored."""
-    sources = find_sources(DataConfig(name))[1].values()
+    sources = find_sources(DataConfig(source=name))[1].values()
     return {shape[:2] for source in sources for shape in take_survey(source).shapes}
 
 

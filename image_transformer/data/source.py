@@ -1,17 +1,44 @@
-"""One split as it is stored, in the terms that every reader shares."""
+"""What every reader shares: the [data] table, a split as it is stored, and the cache of what is derived from it."""
 
 import hashlib
 import os
+import shutil
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
+import filelock
 import numpy as np
 
-from image_transformer.config import ImageShape
-from image_transformer.errors import require
+from image_transformer.files import cache_root
+from image_transformer.messages import UserError, require
+from image_transformer.settings import Count, Table
+
+ImageShape = tuple[int, int, int]  # height, width, channels
+CACHE_VERSION = 2  # raise it whenever the same source would now give other pixels or hashes
+
+
+class DataConfig(Table):
+    section = "data"
+    source: str = "photos"
+    size: Count | None = None  # unless set: the images' own if they share a small one, and otherwise 32
+    width: Count | None = None  # for images that are not square; size is then the height
+    channels: int | None = None  # unless set: 1 if every image is grey, and otherwise 3
+    fit: Literal["resize", "patches", "celeba"] = "resize"
+    patches_per_image: Count = 256  # at most
+    # TFDS keeps its data in this folder, and takes splits in its own notation, such as "train[:90%]".
+    data_dir: str | None = None
+    train_split: str | None = None
+    validation_split: str | None = None
+    test_split: str | None = None
+
+    def check(self) -> None:
+        require(self.source, "data.source is empty. Name the data, such as photos or a folder.")
+        require(self.size or not self.width, "data.width needs data.size, the height.")
+        require(self.channels in (None, 1, 3), f"data.channels is 1 or 3, not {self.channels}.")
 
 
 class Item(NamedTuple):
@@ -60,3 +87,41 @@ class WatchedFile:
             self.status() == self.at_first,
             f"{self.path} was changed while in use. Restore it to resume, or use a new --out.",
         )
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(ascii((CACHE_VERSION, text)).encode()).hexdigest()[:20]
+
+
+def cache_lock(home: Path) -> AbstractContextManager[object]:
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(home.with_suffix(".lock")).acquire()
+    except (OSError, NotImplementedError) as error:  # some network mounts have no locks
+        raise UserError(
+            f"Cannot lock a file in the cache {cache_root()}: {error}.\n"
+            "Set IMAGE_TRANSFORMER_CACHE to a folder that you can write to, on a local disk."
+        ) from error
+
+
+def cached(source: str, stamp: str, kind: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The file of this kind for the source as it now is, never half-written. Those of earlier states are deleted."""
+    home = cache_root() / "data" / short_hash(source)
+    path = home / short_hash(stamp) / short_hash(kind)
+    if path.exists():
+        return path
+    with cache_lock(home):
+        if not path.exists():  # another process may have built it meanwhile
+            for stale in set(home.iterdir()) - {path.parent}:
+                shutil.rmtree(stale, ignore_errors=True)
+            path.parent.mkdir(exist_ok=True)
+            partial = path.with_name("partial")  # one name, so what a killed process left is written over
+            try:
+                with partial.open("wb") as file:
+                    write(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path

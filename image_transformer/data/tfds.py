@@ -21,17 +21,17 @@ import requests
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from image_transformer.config import DataConfig
-from image_transformer.config_file import nearest
-from image_transformer.data.names import SPLIT_NAMES, SPLITS
-from image_transformer.data.source import Item, Source, stamp_of
-from image_transformer.errors import UserError, require
-from image_transformer.messages import counted
+from image_transformer.data.source import DataConfig, Item, Source, stamp_of
+from image_transformer.data.splits import SPLIT_NAMES, SPLITS
+from image_transformer.messages import UserError, counted, require
+from image_transformer.settings import nearest
 
 LOCAL_COPY = "For a prepared copy, set TFDS_DATA_DIR or data.data_dir to its folder; --data also takes plain files."
 NAME = re.compile(r"tfds:(?P<name>[a-zA-Z]\w*)(/(?P<config>[\w+.-]+))?(:(?P<version>[\d*]+\.[\d*]+\.[\d*]+))?")
 # A run's own config can start the download of these, and of no others.
 USUAL = ("cifar10", "cifar100", "mnist", "fashion_mnist", "celeb_a", "downsampled_imagenet", "imagenet_resized")
+__all__ = ["examples_in", "find_builder", "pieces_of", "prepare", "require_at_hand"]
+
 CLASS_KEYS = ("type", "pythonClassName", "python_class_name")  # under which a description names a feature's class
 
 

@@ -1,119 +1,194 @@
-"""Multi-head attention of x, [batch, tokens, width]: a whole sequence, or one step's tokens and a cache."""
+"""Multi-head attention, over a whole sequence or from one decoding step to the KV cache.
 
-from typing import NamedTuple
+`attention` is the one entry point to the kernels, and chooses among them by device, precision and pattern.
+"""
 
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
-from image_transformer.config import TransformerConfig
-from image_transformer.layers import cache as ring
-from image_transformer.layers.cache import AttentionCache
-from image_transformer.layers.kernels.choice import whole_attention
-from image_transformer.layers.kernels.dense import attend, attend_heads_first
-from image_transformer.layers.kernels.relative import folded_in, looked_up, related_attention, skewed_attention
-from image_transformer.layers.layout import Layout, Places
-from image_transformer.layers.linear import linear
-from image_transformer.layers.norms import rms_norm
-from image_transformer.layers.patterns import Pattern
-from image_transformer.layers.positions import rotate
-from image_transformer.layers.trace import Scoring
+from image_transformer import devices
+from image_transformer.layers.kernels import (
+    LARGEST_CUDNN_HEAD,
+    Attended,
+    Keys,
+    Queries,
+    Values,
+    blocked_attention,
+    cudnn_attention,
+    dense_attention,
+    heads_first_attention,
+)
+from image_transformer.layers.kv_cache import KVCache
+from image_transformer.layers.patterns import Layout, Pattern, StepPositions
+from image_transformer.layers.primitives import Hidden, TransformerConfig, apply_rope, linear, rms_norm
+from image_transformer.layers.relative import fold_in_bias, relative_bias, skewed_attention
+
+Mask = Bool[Array, "batch #queries keys"] | None  # each example's own, as for padding
+
+
+def attention(
+    queries: Queries,
+    keys: Keys,
+    values: Values,
+    pattern: Pattern | None = None,
+    mask: Mask = None,
+    relative: Float[Array, "offsets head_dim"] | None = None,
+) -> Attended:
+    """Every query of a sequence attends to the keys that a pattern or a mask shows it, or with neither to all."""
+    if mask is not None:
+        assert pattern is None, "a mask would replace the pattern"
+        return dense_attention(queries, keys, values, mask)
+    if relative is not None and pattern:
+        return skewed_attention(queries, keys, values, pattern, relative)
+    kernel = kernel_name(queries.dtype, keys.shape[-1], values.shape[-1])
+    if kernel == "cuDNN":
+        return cudnn_attention(queries, keys, values, pattern)
+    if kernel == "splash" and pattern:
+        from image_transformer.layers.splash import splash_attention  # slow to import
+
+        return splash_attention(queries, keys, values, pattern)
+    return blocked_attention(queries, keys, values, pattern)
+
+
+def kernel_name(dtype: Any, key_dim: int, value_dim: int) -> str:
+    """The fused kernels are for half precision. A relative bias on a grid makes keys longer than values."""
+    if dtype == jnp.bfloat16 and devices.platform() == "gpu" and key_dim <= LARGEST_CUDNN_HEAD:
+        return "cuDNN"
+    if dtype == jnp.bfloat16 and devices.platform() == "tpu" and key_dim == value_dim:
+        return "splash"
+    return "blocked"
+
+
+class AttentionInputs(NamedTuple):
+    """What a layer gave its kernel, from which its attention weights can be had."""
+
+    queries: Array
+    keys: Array
+    pattern: Pattern | None = None
+    relative: Array | None = None  # the table of a bias that is not already in the queries and keys
+
+    def weights(self, tokens: Int[Array, " queries"]) -> Float[Array, "batch heads queries keys"]:
+        queries, others = self.queries[:, tokens] * self.queries.shape[-1] ** -0.5, jnp.arange(self.keys.shape[1])
+        keys = self.keys.repeat(queries.shape[2] // self.keys.shape[2], 2)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys, preferred_element_type=jnp.float32)
+        if self.relative is not None:
+            scores += relative_bias(queries, self.relative, others - tokens[:, None])
+        return jax.nn.softmax(scores, where=self.pattern.visible(tokens[:, None], others) if self.pattern else None)
+
+
+@dataclass
+class Trace:
+    """A record of a forward pass, layer by layer, for those who want to look inside. It knows nothing of padding."""
+
+    states: list[Array] = field(default_factory=list)  # the input, then each layer's output
+    attention: list[AttentionInputs] = field(default_factory=list)
+    cross_attention: list[AttentionInputs] = field(default_factory=list)
+
+    def weights(self, tokens: Int[Array, " queries"]) -> Float[Array, "batch layers heads queries keys"]:
+        return jnp.stack([layer.weights(tokens) for layer in self.attention], 1)
+
+
+class TokenInfo(NamedTuple):
+    """What every layer is told of the tokens at hand."""
+
+    layout: Layout
+    positions: StepPositions
+    coordinates: Int[Array, "tokens axes"]
+    neighbours: Int[Array, "tokens shifts"]
+    rope: Float[Array, "tokens 2 pairs"] | None
+    mask: Mask
+    extras: Any  # for a subclass's own use
+    trace: Trace | None
 
 
 class Memory(NamedTuple):
     """What a layer's cross-attention reads of an encoder's output."""
 
-    keys: Array  # [batch, heads, tokens, depth]
-    values: Array
-    visible: Array | None  # [batch, 1, tokens], false for padding
+    keys: Float[Array, "batch kv_heads keys head_dim"]
+    values: Float[Array, "batch kv_heads keys head_dim"]
+    mask: Mask
 
 
 class Attention(nnx.Module):
-    """The four linear maps around the heads."""
+    """The four projections around the heads, and QK-norm."""
 
     def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.qk_norm = config, config.switches.qk_norm
         query_width = config.heads * config.head_size
         key_width = (config.key_value_heads or config.heads) * config.head_size
         self.query = linear(config, config.width, query_width, rngs)
         self.key = linear(config, config.width, key_width, rngs)
         self.value = linear(config, config.width, key_width, rngs)
-        self.combine = linear(config, query_width, config.width, rngs, last=True)
-        if config.style == "fast":
+        self.output_projection = linear(config, query_width, config.width, rngs, last=True)
+        if self.qk_norm:
             self.gain = nnx.Param(jnp.ones(()))
 
-    def queries(self, x: Array) -> Array:
-        queries = self.heads(self.query(x))
-        return rms_norm(queries) * self.gain[...].astype(x.dtype) if self.config.style == "fast" else queries
+    def queries(self, x: Hidden) -> Queries:
+        queries = self.split_heads(self.query(x))
+        return rms_norm(queries) * self.gain[...].astype(x.dtype) if self.qk_norm else queries
 
-    def keys_and_values(self, x: Array) -> tuple[Array, Array]:
-        keys = self.heads(self.key(x))
-        return rms_norm(keys) if self.config.style == "fast" else keys, self.heads(self.value(x))
+    def keys_and_values(self, x: Hidden) -> tuple[Keys, Values]:
+        keys = self.split_heads(self.key(x))
+        return rms_norm(keys) if self.qk_norm else keys, self.split_heads(self.value(x))
 
-    def heads(self, x: Array) -> Array:
+    def split_heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.config.head_size)
 
-    def result(self, attended: Array) -> Array:
-        return self.combine(attended.reshape(*attended.shape[:2], -1))
+    def merge_heads(self, attended: Attended) -> Hidden:
+        return self.output_projection(attended.reshape(*attended.shape[:2], -1))
 
 
 class SelfAttention(Attention):
     def __init__(self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
-        init = nnx.initializers.normal(config.head_size**-0.5)
         if config.relative_distance:
             shape = (len(layout.extents), 2 * config.relative_distance + 1, config.head_size)
-            self.relative = nnx.Param(init(rngs.params(), shape))
-        if layout.relations:
-            self.related = nnx.Param(init(rngs.params(), (2, layout.relations, config.head_size)))
+            self.relative = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
 
     def __call__(
-        self, x: Array, pattern: Pattern | None, places: Places, cache: AttentionCache | None
-    ) -> tuple[Array, AttentionCache | None]:
-        queries, (keys, values) = self.queries(x), self.keys_and_values(x)
-        if places.rotations is not None:
-            queries, keys = rotate(queries, places.rotations), rotate(keys, places.rotations)
-        tables = self.relative[...] if self.config.relative_distance else None
-        table = tables[0] if tables is not None and skews(places.extents, pattern) else None
-        if tables is not None and table is None:
-            queries, keys = folded_in(queries, keys, tables, places.coordinates, places.extents)
-        if places.trace:
-            places.trace.attention.append(Scoring(queries, keys, pattern, table))
+        self, x: Hidden, pattern: Pattern | None, info: TokenInfo, cache: KVCache | None
+    ) -> tuple[Hidden, KVCache | None]:
+        queries, (keys, values), relative = self.queries(x), self.keys_and_values(x), None
+        if info.rope is not None:
+            queries, keys = apply_rope(queries, info.rope), apply_rope(keys, info.rope)
+        if self.config.relative_distance and skews(info.layout):
+            relative = self.relative[0]
+        elif self.config.relative_distance:
+            queries, keys = fold_in_bias(queries, keys, self.relative[...], info.coordinates, info.layout.extents)
+        if info.trace:
+            info.trace.attention.append(AttentionInputs(queries, keys, pattern, relative))
 
-        if cache and pattern and (positions := places.positions) is not None:
-            cache, remembered, held, visible = ring.remember(cache, keys, values, positions, pattern, places.length)
-            terms = None if table is None else looked_up(queries, table, held - positions[:, None])
-            attended = attend_heads_first(queries, *remembered, visible, terms)
-        elif places.relations is not None:
-            related = self.related[...].astype(x.dtype)
-            attended = related_attention(queries, keys, values, places.visible, places.relations, related)
-        elif places.visible is not None:
-            attended = attend(queries, keys, values, places.visible)
-        elif table is not None and pattern:
-            attended = skewed_attention(queries, keys, values, pattern, table)
-        else:
-            attended = whole_attention(queries, keys, values, pattern)
-        return self.result(attended), cache
+        if cache is None or info.positions is None:
+            return self.merge_heads(attention(queries, keys, values, pattern, info.mask, relative)), cache
+        cache, cached, held, mask = cache.update(keys, values, info.positions)
+        bias = None if relative is None else relative_bias(queries, relative, held - info.positions[:, None])
+        return self.merge_heads(heads_first_attention(queries, *cached, mask, bias)), cache
 
 
-def skews(extents: tuple[int, ...], pattern: Pattern | None) -> bool:
-    """Relative terms are skewed along a sequence that is read in order, and otherwise folded into the keys."""
-    return len(extents) == 1 and pattern is not None
+def skews(layout: Layout) -> bool:
+    """A relative bias is skewed along a sequence that is read in order, and otherwise folded into the keys."""
+    return len(layout.extents) == 1 and layout.patterns[0] is not None
 
 
 class CrossAttention(Attention):
-    def memory(self, encoded: Array, visible: Array | None) -> Memory:
+    def memory(self, encoded: Hidden, mask: Mask) -> Memory:
         keys, values = self.keys_and_values(encoded)
-        return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), visible)
+        return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), mask)
 
-    def __call__(self, x: Array, memory: Memory, places: Places) -> Array:
+    def __call__(self, x: Hidden, memory: Memory, info: TokenInfo) -> Hidden:
         """Consecutive rows of x may share a row of the memory, as the beams of a search do."""
-        keys, values, visible = memory
+        keys, values, mask = memory
         queries = self.queries(x.reshape(len(keys), -1, x.shape[-1]))
-        if places.trace:
-            places.trace.cross_attention.append(Scoring(queries, keys.swapaxes(1, 2)))
-        if places.positions is None and visible is None:
-            attended = whole_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), None)
+        if info.trace:
+            info.trace.cross_attention.append(AttentionInputs(queries, keys.swapaxes(1, 2)))
+        if info.positions is None:
+            attended = attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask)
         else:
-            attended = attend_heads_first(queries, keys, values, visible)
-        return self.result(attended).reshape(x.shape)
+            attended = heads_first_attention(queries, keys, values, mask)
+        return self.merge_heads(attended).reshape(x.shape)

@@ -1,16 +1,21 @@
-"""The one decoding loop. A rule chooses each value from its distribution, which makes it a sampler or a search."""
+"""The one decoding loop, and sampling. A rule chooses each value, which makes the loop a sampler, coder or search."""
 
+import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
 
-from image_transformer.layers.cache import write
+from image_transformer.layers.kv_cache import for_each_pass, write
+from image_transformer.messages import require
 
 State = TypeVar("State")
+Tokens = Int[Array, "batch length channels"]
 
 # (state, log-probabilities [batch, lanes, choices], positions [lanes], channel) -> (state, values [batch, lanes])
 Rule = Callable[[State, Array, Array, int], tuple[State, Array]]
@@ -19,21 +24,15 @@ Rule = Callable[[State, Array, Array, int], tuple[State, Array]]
 class Decoder(Protocol):
     @property
     def passes(self) -> np.ndarray:
-        """The tokens that each pass draws, [passes, lanes], with -1 in unused lanes."""
+        """The tokens that each pass decodes, [passes, lanes], with -1 in unused lanes."""
 
     @property
     def token_channels(self) -> int:
-        """How many values a token has. Each is drawn given the ones before it."""
+        """How many values a token has. Each is chosen given the ones before it."""
 
     def empty_cache(self, batch: int) -> Any: ...
 
-    def stage_length(self, cache: Any) -> int:
-        """Passes run in stages of this many."""
-
-    def start_stage(self, cache: Any, position: Array) -> Any:
-        """The cache, rearranged for the stage that starts at this token."""
-
-    def context(self, tokens: Array, positions: Array, cache: Any) -> tuple[Any, Any]:
+    def context(self, tokens: Tokens, positions: Array, cache: Any) -> tuple[Any, Any]:
         """What earlier passes say of the tokens at `positions`, and the cache with those tokens in it."""
 
     def channel_log_probs(self, context: Any, values: Array, channel: int) -> Array:
@@ -43,7 +42,7 @@ class Decoder(Protocol):
 class SequenceDecoder:
     """The part of a Decoder that is the same for any plain sequence: one token a pass, and one value a token.
 
-    A subclass's `context` gives the log-probabilities. Its patterns must see all of their look-back, as windows do.
+    A subclass's `context` gives the log-probabilities.
     """
 
     token_channels = 1
@@ -51,25 +50,18 @@ class SequenceDecoder:
     def __init__(self, length: int) -> None:
         self.passes = np.arange(length)[:, None]
 
-    def stage_length(self, cache: Any) -> int:
-        return len(self.passes)
-
-    def start_stage(self, cache: Any, position: Array) -> Any:
-        return cache
-
     def channel_log_probs(self, context: Array, values: Array, channel: int) -> Array:
         return context
 
 
 def decode(
     model: Decoder, batch: int, choose: Rule[State], state: State, finished: Callable[[State], Array] | None = None
-) -> tuple[State, Array]:
-    """The rule's last state and the chosen tokens, [batch, tokens, channels]. Once `finished`, the rest stay 0."""
-    passes, cache = jnp.asarray(model.passes), model.empty_cache(batch)
-    stage_length = min(model.stage_length(cache), len(passes))
+) -> tuple[State, Tokens]:
+    """The rule's last state and the chosen tokens. Once `finished`, the rest stay 0."""
+    passes = jnp.asarray(model.passes)
 
-    def one_pass(number: Array, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
-        (state, tokens, cache), positions = carry, passes[number]
+    def one_pass(positions: Array, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
+        state, tokens, cache = carry
         context, cache = model.context(tokens, positions, cache)
         values = jnp.zeros((batch, len(positions), model.token_channels), jnp.int32)
         for channel in range(model.token_channels):
@@ -77,22 +69,71 @@ def decode(
             values = values.at[..., channel].set(chosen)
         return state, write(tokens, values, positions), cache
 
-    def one_stage(first: Any, count: int, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
-        state, tokens, cache = carry
-        carry = state, tokens, model.start_stage(cache, passes[first, 0])
-        if finished is None:
-            return jax.lax.fori_loop(0, count, lambda number, carry: one_pass(first + number, carry), carry)
-        return jax.lax.while_loop(
-            lambda loop: (loop[0] < first + count) & ~finished(loop[1][0]),
-            lambda loop: (loop[0] + 1, one_pass(*loop)),
-            (first, carry),
-        )[1]
+    carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), model.empty_cache(batch)
+    done: Any = None if finished is None else lambda carry: finished(carry[0])
+    return for_each_pass(one_pass, passes, carry, done)[:2]
 
-    # Every loop has constant bounds, or a GPU would wait for the host after each pass. A short last stage is apart.
-    carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), cache
-    stages, rest = divmod(len(passes), stage_length)
-    if stages > 1:
-        carry = jax.lax.fori_loop(0, stages, lambda n, carry: one_stage(n * stage_length, stage_length, carry), carry)
-    else:
-        carry = one_stage(0, stage_length, carry)
-    return (one_stage(stages * stage_length, rest, carry) if rest else carry)[:2]
+
+class Sampling(NamedTuple):
+    """These are traced as arguments of a compiled function, so new numbers compile nothing new."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def check(self) -> None:
+        temperature, top_k, top_p = self
+        require(0 <= temperature < math.inf, f"The temperature must be 0 or more, not {temperature}.")
+        require(top_k is None or 1 <= top_k < 2**31, f"Top-k must be from 1 to 2^31 - 1, not {top_k}.")
+        require(top_p is None or 0 < top_p <= 1, f"Top-p must be above 0 and at most 1, not {top_p}.")
+
+
+def checked_seed(seed: int) -> np.uint32:
+    require(0 <= seed < 2**32, f"The seed must be from 0 to 2^32 - 1, not {seed}.")
+    return np.uint32(seed)
+
+
+def sample_values(log_probs: Float[Array, "*batch choices"], uniform: ArrayLike, sampling: Sampling) -> Array:
+    """Choose along the last axis by inverting the cumulative distribution: one uniform number for a value.
+
+    The temperature acts first, then top-k, then top-p on what is left.
+    """
+    temperature, top_k, top_p = sampling
+    weights = jnp.exp((log_probs - log_probs.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30))
+    if top_k is not None or top_p is not None:
+        weights = truncate(weights, top_k, top_p)
+    cumulative = weights.cumsum(-1)
+    # Sums are rounded, so they may creep up over weights of zero; those must never be chosen.
+    cumulative = jnp.where(weights > 0, cumulative, 0)
+    reached = cumulative >= jnp.expand_dims(1 - uniform, -1) * cumulative.max(-1, keepdims=True)
+    return jnp.where(temperature == 0, log_probs, reached).argmax(-1)
+
+
+def truncate(weights: Array, top_k: int | None, top_p: float | None) -> Array:
+    """Keep the k heaviest, then the fewest of those that make up the share p. Ties go to the lower value."""
+    count = jnp.full((*weights.shape[:-1], 1), weights.shape[-1])
+    ranked = -jnp.sort(-weights)
+    if top_k is not None:
+        count = jnp.minimum(count, top_k)
+    if top_p is not None:
+        kept = jnp.where(jnp.arange(weights.shape[-1]) < count, ranked, 0)
+        heavier = kept.cumsum(-1) - kept
+        count = jnp.clip((heavier < top_p * kept.sum(-1, keepdims=True)).sum(-1, keepdims=True), 1, count)
+    lightest = jnp.take_along_axis(ranked, count - 1, -1)
+    above, tied = weights > lightest, weights == lightest
+    return jnp.where(above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdims=True))), weights, 0)
+
+
+def sample(model: Decoder, kept: Tokens, seed: ArrayLike, numbers: Int[Array, " batch"], sampling: Sampling) -> Tokens:
+    """The tokens of `kept`, with each -1 replaced by a sample.
+
+    A sample's noise depends only on the seed and on its own number, not on the batch that it is in.
+    """
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
+    noise = jax.vmap(lambda key: jax.random.uniform(key, kept.shape[1:]))(keys)
+
+    def choose(state: None, log_probs: Array, positions: Array, channel: int) -> tuple[None, Array]:
+        known = kept[:, positions, channel]
+        return state, jnp.where(known < 0, sample_values(log_probs, noise[:, positions, channel], sampling), known)
+
+    return decode(model, len(kept), choose, None)[1]

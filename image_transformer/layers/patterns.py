@@ -1,32 +1,42 @@
-"""Which keys a query sees. Each pattern is described once; kernels and the cache derive their masks from it."""
+"""A sequence's geometry as the layers know it: which keys each query sees, and tables worked out once in NumPy.
+
+A pattern is described once, by `visible`. Every kernel and the KV cache derive their masks from that.
+"""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Int
+
+from image_transformer.messages import UserError, require
 
 Positions = Any  # integer arrays, NumPy's or JAX's, that broadcast against each other
+StepPositions = Int[Array, " tokens"] | None  # one decoding step's, with -1 in unused lanes, or None for all
+CHECKED_PAIRS = 2**24  # of a query and a key, which is all of them up to 4,096 tokens
 
 
 class Pattern(Protocol):
     @property
     def lookback(self) -> int:
-        """The farthest that any key lies before its query."""
+        """The farthest that any key lies before its query. It sizes the KV cache."""
 
     @property
     def tile(self) -> int:
         """How many queries the blocked kernel takes together."""
 
-    def visible(self, query: Positions, key: Positions) -> Positions: ...
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        """The mask: whether the query at each position attends to the key at the other."""
 
     def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True)
 class Window:
-    """A query sees the last `size` tokens, itself included. At the sequence's length this is full attention."""
+    """A sliding window: a query sees the last `size` tokens, itself included."""
 
     size: int
 
@@ -61,24 +71,50 @@ class Blocks1D:
         return (key <= query) & (key // self.length >= query // self.length - 1)
 
 
-class Blocks2D:
-    """The paper's 2D local attention: a query sees earlier cells of its block and of a flange around the block.
+def checked_mask(pattern: Pattern, query: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """The pattern's mask. One that would leak the future, or that the KV cache could not follow, is refused."""
+    mask, name = np.asarray(pattern.visible(query, key)), type(pattern).__name__
+    require(mask.dtype == bool, f"{name}.visible must give booleans, not {mask.dtype}.")
+    faults = {
+        "sees the future": mask & (key > query),
+        f"sees beyond its lookback of {pattern.lookback}": mask & (key < query - pattern.lookback),
+        "hides a token from itself": ~mask & (key == query),
+    }
+    for fault, where in faults.items():
+        if where.any():
+            first = [np.broadcast_to(x, where.shape).flat[where.argmax()] for x in (query, key)]
+            raise UserError(f"The attention pattern {name} {fault}, at query {first[0]} and key {first[1]}.")
+    return mask
 
-    `coordinates` is [tokens, 2], in block order. The flange lies above, to the left and to the right.
-    """
 
-    def __init__(self, coordinates: np.ndarray, block: tuple[int, int], flange: tuple[int, int]) -> None:
-        self.coordinates, self.block, self.flange = coordinates, block, flange
-        self.tile = int(np.minimum(block, coordinates.max(0) + 1).prod())
-        tokens = np.empty(coordinates.max(0) + 1, int)
-        tokens[*coordinates.T] = np.arange(len(coordinates))
-        top_left = np.maximum(coordinates // block * block - flange, 0)
-        self.lookback = int((np.arange(len(coordinates)) - tokens[*top_left.T]).max())
+@lru_cache
+def check_pattern(pattern: Pattern, length: int) -> None:
+    """In a long sequence this tries a sample of the queries. The blocked kernel checks the rest as it tiles."""
+    require(pattern.tile >= 1, f"The tile of {type(pattern).__name__} must be at least 1, not {pattern.tile}.")
+    queries = np.sort(np.random.default_rng(0).permutation(length)[: CHECKED_PAIRS // length + 1])
+    checked_mask(pattern, queries[:, None].astype(np.int32), np.arange(length, dtype=np.int32))
 
-    def visible(self, query: Positions, key: Positions) -> Positions:
-        arrays = jnp if isinstance(query, jax.Array) else np
-        rows, columns = (arrays.asarray(axis) for axis in self.coordinates.T)
-        (height, width), (above, beside) = self.block, self.flange
-        top, left = rows[query] // height * height, columns[query] // width * width
-        in_reach = (rows[key] >= top - above) & (columns[key] >= left - beside) & (columns[key] < left + width + beside)
-        return in_reach & (key <= query)
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    patterns: tuple[Pattern | None, ...]  # one for each layer; under None, as in an encoder, all sees all
+    coordinates: Int[np.ndarray, "tokens axes"]  # for RoPE and relative positions
+    neighbours: Int[np.ndarray, "tokens shifts"]  # the tokens that the token shift reads, or -1
+
+    def __post_init__(self) -> None:
+        for pattern in filter(None, self.patterns):
+            check_pattern(pattern, len(self))
+        earlier = (self.neighbours < np.arange(len(self))[:, None]).all()
+        require(earlier or not any(self.patterns), "In a causal model the token shift may read only earlier tokens.")
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple((self.coordinates.max(0) + 1).tolist())
+
+
+def rows(table: np.ndarray, positions: Array | None) -> Array:
+    """A table's rows for one decoding step, or all of them for the whole sequence."""
+    return jnp.asarray(table) if positions is None else jnp.asarray(table)[positions]

@@ -1,8 +1,8 @@
-"""The layer stack. The same layers take a whole sequence, or with a cache the few tokens of one step."""
+"""The stack of layers. The same layers take a whole sequence, or with a KV cache the few tokens of one step."""
 
-import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,101 +11,159 @@ from flax import nnx
 from jax import Array
 
 from image_transformer import devices
-from image_transformer.config import TransformerConfig
-from image_transformer.layers.attention import CrossAttention, Memory, SelfAttention, skews
-from image_transformer.layers.cache import LayerCache, empty_attention_cache, enter_tile
-from image_transformer.layers.dropout import dropout, split
-from image_transformer.layers.feed_forward import FeedForward
-from image_transformer.layers.kernels.blocked import keys_seen
-from image_transformer.layers.kernels.choice import kernel_name
-from image_transformer.layers.layout import Layout, Places, rows
-from image_transformer.layers.norms import Norm
-from image_transformer.layers.patterns import Pattern
-from image_transformer.layers.positions import rotations
-from image_transformer.layers.trace import Trace
+from image_transformer.layers.attention import (
+    CrossAttention,
+    Mask,
+    Memory,
+    SelfAttention,
+    TokenInfo,
+    Trace,
+    kernel_name,
+    skews,
+)
+from image_transformer.layers.kv_cache import KVCache, read, write
+from image_transformer.layers.patterns import Layout, Pattern, StepPositions, rows
+from image_transformer.layers.primitives import (
+    DropoutKey,
+    Hidden,
+    Norm,
+    TransformerConfig,
+    as_matrix,
+    dropout,
+    linear,
+    rope_table,
+    split_keys,
+)
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+    "gelu": jax.nn.gelu,
+}
+
+
+def shifted(x: Hidden, neighbours: np.ndarray) -> Hidden:
+    """Each token's neighbour. Where no two tokens have the same one, the gradient is a gather, not a slow scatter."""
+    tokens, readers = np.flatnonzero(neighbours >= 0), np.full(len(neighbours), -1)
+    readers[neighbours[tokens]] = tokens
+
+    def shift(x: Array) -> Array:
+        return read(x, jnp.asarray(neighbours))
+
+    both_ways = jax.custom_vjp(shift)
+    both_ways.defvjp(lambda x: (shift(x), None), lambda _, gradient: (read(gradient, jnp.asarray(readers)),))
+    return both_ways(x) if (readers >= 0).sum() == len(tokens) else shift(x)
+
+
+class FeedForward(nnx.Module):
+    """Two linear maps around an activation. Their input may have a token shift (RWKV; Peng et al. 2023)."""
+
+    def __init__(self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.up = linear(config, config.width, config.feed_forward, rngs, config.switches.biases)
+        self.down = linear(config, config.feed_forward, config.width, rngs, config.switches.biases, last=True)
+        if config.token_shift:
+            self.shift = nnx.Param(jnp.zeros((layout.neighbours.shape[1], config.width)))
+
+    def __call__(self, x: Hidden, info: TokenInfo, cache: Array | None) -> tuple[Hidden, Array | None]:
+        """The cache is a ring buffer of recent inputs."""
+        if self.config.token_shift:
+            if cache is None or info.positions is None:
+                others = [shifted(x, neighbours) for neighbours in info.layout.neighbours.T]
+            else:
+                cache = write(cache, x, info.positions)
+                others = [read(cache, neighbours) for neighbours in info.neighbours.T]
+            # The factor lets these multiples learn faster than the other parameters that Adam trains.
+            for other, multiple in zip(others, (4 * self.shift[...]).astype(x.dtype), strict=True):
+                x += as_matrix(partial(jnp.multiply, multiple), other)
+        return self.down(ACTIVATIONS[self.config.switches.activation](self.up(x))), cache
+
+
+class LayerCache(NamedTuple):
+    """What a layer keeps between decoding steps. Each part is None in a forward pass over a whole sequence."""
+
+    kv: KVCache | None = None
+    inputs: Array | None = None  # of the feed-forward, for the token shift
+    macaron_inputs: Array | None = None
 
 
 class Layer(nnx.Module):
+    """Self-attention, any cross-attention, and a feed-forward network, each on a residual branch.
+
+    A Macaron layer (Lu et al. 2019, arXiv:1906.02762) has a second feed-forward network before the attention.
+    """
+
+    self_attention: Callable[..., SelfAttention] = SelfAttention
+
     def __init__(self, config: TransformerConfig, layout: Layout, cross: bool, rngs: nnx.Rngs) -> None:
         self.config = config
-        shifts = layout.neighbours.shape[1]
         if config.macaron:
-            self.macaron, self.macaron_norm = FeedForward(config, shifts, rngs), Norm(config)
-        self.attention, self.attention_norm = SelfAttention(config, layout, rngs), Norm(config)
+            self.macaron, self.macaron_norm = FeedForward(config, layout, rngs), Norm(config)
+        self.attention, self.attention_norm = self.self_attention(config, layout, rngs), Norm(config)
         if cross:
             self.cross_attention, self.cross_attention_norm = CrossAttention(config, rngs), Norm(config)
-        self.feed_forward, self.feed_forward_norm = FeedForward(config, shifts, rngs), Norm(config)
+        self.feed_forward, self.feed_forward_norm = FeedForward(config, layout, rngs), Norm(config)
 
     def __call__(
-        self,
-        x: Array,
-        pattern: Pattern | None,
-        places: Places,
-        memory: Memory | None,
-        cache: LayerCache,
-        key: Array | None,
-    ) -> tuple[Array, LayerCache]:
-        keys, (attention, inputs, macaron_inputs) = split(key, 4), cache
+        self, x: Hidden, pattern: Pattern | None, info: TokenInfo, memory: Any, cache: LayerCache, key: DropoutKey
+    ) -> tuple[Hidden, LayerCache]:
+        keys, (kv, inputs, macaron_inputs) = split_keys(key, 4), cache
         if self.config.macaron:
-            y, macaron_inputs = self.macaron(self.enter(x, self.macaron_norm), places, macaron_inputs)
-            x = self.leave(x, y, self.macaron_norm, keys[0])
-        y, attention = self.attention(self.enter(x, self.attention_norm), pattern, places, attention)
-        x = self.leave(x, y, self.attention_norm, keys[1])
+            y, macaron_inputs = self.macaron(self.pre_norm(x, self.macaron_norm), info, macaron_inputs)
+            x = self.residual(x, y, self.macaron_norm, keys[0])
+        y, kv = self.attention(self.pre_norm(x, self.attention_norm), pattern, info, kv)
+        x = self.residual(x, y, self.attention_norm, keys[1])
         if memory is not None:
-            y = self.cross_attention(self.enter(x, self.cross_attention_norm), memory, places)
-            x = self.leave(x, y, self.cross_attention_norm, keys[2])
-        y, inputs = self.feed_forward(self.enter(x, self.feed_forward_norm), places, inputs)
-        return self.leave(x, y, self.feed_forward_norm, keys[3]), LayerCache(attention, inputs, macaron_inputs)
+            y = self.cross_attention(self.pre_norm(x, self.cross_attention_norm), memory, info)
+            x = self.residual(x, y, self.cross_attention_norm, keys[2])
+        y, inputs = self.feed_forward(self.pre_norm(x, self.feed_forward_norm), info, inputs)
+        return self.residual(x, y, self.feed_forward_norm, keys[3]), LayerCache(kv, inputs, macaron_inputs)
 
-    def enter(self, x: Array, norm: Norm) -> Array:
+    def pre_norm(self, x: Hidden, norm: Norm) -> Hidden:
         return norm(x) if self.config.pre_norm else x
 
-    def leave(self, x: Array, branch: Array, norm: Norm, key: Array | None) -> Array:
+    def residual(self, x: Hidden, branch: Hidden, norm: Norm, key: DropoutKey) -> Hidden:
         x += dropout(branch, self.config.dropout, key)
         return x if self.config.pre_norm else norm(x)
 
 
 class Transformer(nnx.Module):
-    """It has a layer for each of the layout's patterns, and fits any other layout with as many."""
+    """The transformer has a layer for each of the layout's patterns, and fits any other layout with as many."""
 
     def __init__(
         self, config: TransformerConfig, layout: Layout, rngs: nnx.Rngs, cross: bool = False, layer: type[Layer] = Layer
     ) -> None:
-        self.config = config
-        self.dtype = devices.compute_dtype(config.precision)
+        self.config, self.dtype = config, devices.compute_dtype(config.precision)
         self.layers = nnx.List(layer(config, layout, cross, rngs) for _ in layout.patterns)
         if config.pre_norm:
             self.final_norm = Norm(config)
-        if causal := layout.patterns[0]:
-            skewed = config.relative_distance and skews(layout.extents, causal)
-            self.attention_kernel = "skewed" if skewed else kernel_name(self.dtype, *self.depths(layout))
+        if layout.patterns[0]:
+            skewed = config.relative_distance and skews(layout)
+            self.attention_kernel = "skewed" if skewed else kernel_name(self.dtype, *self.head_dims(layout))
 
     def __call__(
         self,
-        x: Array,  # [batch, tokens, width]
+        x: Hidden,
         layout: Layout,
         memory: list[Memory] | None = None,
-        positions: Array | None = None,  # [tokens], with a cache; -1 in a step's unused lanes
+        positions: StepPositions = None,
         cache: list[LayerCache] | None = None,
-        key: Array | None = None,  # for dropout
+        key: DropoutKey = None,
         trace: Trace | None = None,
-        visible: Array | None = None,  # [batch, tokens or 1, tokens]: for an encoder, the keys that each query sees
-        relations: Array | None = None,  # [batch, tokens, tokens]: for an encoder of graphs
-    ) -> tuple[Array, list[LayerCache]]:
-        config, length = self.config, len(layout.coordinates)
-        assert not any(layout.patterns) or (visible is None and relations is None), "these would replace the pattern"
-        turns = rows(rotations(layout.coordinates, config.head_size), positions) if config.rotates else None
+        mask: Mask = None,  # in an encoder
+        extras: Any = None,  # for a layer of your own
+    ) -> tuple[Hidden, list[LayerCache]]:
+        config = self.config
+        rope = rows(rope_table(layout.coordinates, config.head_size), positions) if config.uses_rope else None
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
-        places = Places(positions, length, coordinates, layout.extents, turns, neighbours, visible, relations, trace)
+        info = TokenInfo(layout, positions, coordinates, neighbours, rope, mask, extras, trace)
 
-        input_key, *keys = split(key, len(self.layers) + 1)
-        x = x.astype(self.dtype)
-        if config.style == "paper":
-            x = dropout(x, config.dropout, input_key)
+        input_key, *keys = split_keys(key, len(self.layers) + 1)
+        x = dropout(x.astype(self.dtype), config.dropout * config.switches.input_dropout, input_key)
         states, updated = trace.states if trace else [], []
         states.append(x)
         for n, (layer, pattern) in enumerate(zip(self.layers, layout.patterns, strict=True)):
-            through: Callable = partial(layer, pattern=pattern, places=places, key=keys[n])
+            through: Callable = partial(layer, pattern=pattern, info=info, key=keys[n])
             if config.rematerialise and key is not None:
                 through = jax.checkpoint(through)
             x, after = through(x, memory=memory[n] if memory else None, cache=cache[n] if cache else LayerCache())
@@ -113,39 +171,21 @@ class Transformer(nnx.Module):
             updated.append(after)
         return self.final_norm(x) if config.pre_norm else x, updated
 
-    def memory(self, encoded: Array, visible: Array | None = None) -> list[Memory]:
+    def memory(self, encoded: Hidden, mask: Mask = None) -> list[Memory]:
         """What each layer's cross-attention reads of an encoder's output, computed once for all steps."""
-        return [layer.cross_attention.memory(encoded, visible) for layer in self.layers]
+        return [layer.cross_attention.memory(encoded, mask) for layer in self.layers]
 
-    def depths(self, layout: Layout) -> tuple[int, int]:
-        """Of a head's keys and values."""
-        folded = self.config.relative_distance and not skews(layout.extents, layout.patterns[0])
+    def head_dims(self, layout: Layout) -> tuple[int, int]:
+        """The lengths of a head's keys and values."""
+        folded = self.config.relative_distance and not skews(layout)
         return self.config.head_size + (sum(layout.extents) if folded else 0), self.config.head_size
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:
-        config, length = self.config, len(layout.coordinates)
+        config, length = self.config, len(layout)
         farthest = (np.arange(length)[:, None] - layout.neighbours)[layout.neighbours >= 0].max(initial=0)
         inputs = jnp.zeros((batch, min(farthest + lanes, length), config.width * config.token_shift), self.dtype)
-        rows = batch * (config.key_value_heads or config.heads)
+        empty = partial(KVCache.empty, batch * (config.key_value_heads or config.heads), self.head_dims(layout))
         return [
-            LayerCache(
-                empty_attention_cache(rows, self.depths(layout), self.dtype, pattern, length, lanes),
-                inputs,
-                inputs if config.macaron else None,
-            )
-            for pattern in layout.patterns
-            if pattern
-        ]
-
-    def stage_length(self, cache: list[LayerCache], layout: Layout) -> int:
-        """How many passes may follow a call of `start_stage`."""
-        length, layers = len(layout.coordinates), zip(cache, layout.patterns, strict=True)
-        tiles = [keys_seen(pattern, length)[1].shape[1] for layer, pattern in layers if layer.nearby]
-        return math.gcd(*tiles) or length
-
-    def start_stage(self, cache: list[LayerCache], layout: Layout, position: Array) -> list[LayerCache]:
-        return [
-            layer._replace(attention=enter_tile(layer.attention, position, pattern, len(layout.coordinates)))
-            for layer, pattern in zip(cache, layout.patterns, strict=True)
-            if pattern and layer.attention
+            LayerCache(empty(self.dtype, pattern, length, lanes), inputs, inputs if config.macaron else None)
+            for pattern in filter(None, layout.patterns)
         ]

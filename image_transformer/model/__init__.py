@@ -1,1 +1,1 @@
-"""An image model is four parts: an order, an embedding, the transformer and a distribution."""
+"""An image model is an order, an embedding, a transformer and a distribution. Start at image_model.py."""

@@ -1,37 +1,193 @@
-"""A value's 256 probabilities, given its token's context and the token's earlier channels. Always float32."""
+"""Output distributions: a value's 256 probabilities, given its token's context and earlier channels, in float32."""
 
-from typing import NamedTuple
+import math
+from functools import reduce
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jaxtyping import Float, Int
 
-from image_transformer.config import ModelConfig
-from image_transformer.layers.linear import in_float32, linear
+from image_transformer.layers.primitives import Hidden, in_float32, linear
+from image_transformer.messages import require
+from image_transformer.model.embeddings import GREY, Guess, differences
+from image_transformer.settings import Count, Part
+
+FAR = 100.0  # where a sigmoid is 1
+PixelValues = Int[Array, "batch tokens channels"]
+LogProbs = Float[Array, "batch tokens 256"]
+LogLikelihood = Float[Array, "batch tokens"]
 
 
 class Context(NamedTuple):
-    hidden: Array  # [batch, tokens, width], from the transformer
-    guess: Array  # [batch, tokens, channels], from the embedding
+    hidden: Hidden  # from the transformer
+    guess: Guess  # from the embedding
 
 
-class Distribution(nnx.Module):
-    def log_probs(self, context: Context, values: Array, channel: int) -> Array:
-        """[batch, tokens, 256]. Of `values`, [batch, tokens, channels], it reads only earlier channels."""
+class Distribution(Part, nnx.Module):
+    """A distribution is the model's output head. A kind overrides `log_probs`."""
+
+    reads_guess: ClassVar[bool] = True  # without which the adaptive filter is not built
+
+    def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None: ...
+
+    def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
+        """The log-probabilities of one channel's 256 values. Of `values` it may read only the earlier channels."""
         raise NotImplementedError
 
-    def log_likelihood(self, context: Context, values: Array, channel: int) -> Array:
-        """The entry of `log_probs` for the channel's own value, [batch, tokens]."""
+    def log_likelihood(self, context: Context, values: PixelValues, channel: int) -> LogLikelihood:
+        """The entry of `log_probs` for the channel's own value. A kind may compute it faster alone."""
         own = values[..., channel, None] == jnp.arange(256)
         return jnp.where(own, self.log_probs(context, values, channel), 0).sum(-1)
 
 
-class Categorical(Distribution):
-    """The paper's: a softmax over the 256 values of a subpixel."""
+class Categorical(Distribution, name="categorical"):
+    """The paper's categorical output is a softmax over the 256 values of a subpixel."""
 
-    def __init__(self, config: ModelConfig, channels: int, rngs: nnx.Rngs) -> None:
+    reads_guess = False
+
+    def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None:
         self.output = linear(config, config.width, 256, rngs, bias=True, last=True)
 
-    def log_probs(self, context: Context, values: Array, channel: int) -> Array:
+    def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
         return jax.nn.log_softmax(in_float32(self.output, context.hidden))
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        require(
+            config.part("embedding").subpixels,
+            f'model.distribution = "{cls.name}" predicts one subpixel for each token, so it goes with '
+            'model.embedding = "previous_subpixel".',
+        )
+
+
+class Logistics(NamedTuple):
+    """A mixture of logistics over grey levels. Components come first, so a CPU vectorises over the rest."""
+
+    logits: Float[Array, "components ..."]
+    means: Float[Array, "components ..."]
+    log_scales: Float[Array, "components ..."]
+
+    def masses(self, values: Array) -> tuple[Array, Array]:
+        """Each component's exact probability together with each value's bin, as exp(exponent) / divisor.
+
+        sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), where nothing cancels, and
+        sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|)), where nothing overflows. The end bins take the tails.
+        """
+        rate = jnp.exp(-jnp.clip(self.log_scales, -5, 30))
+        upper = jnp.where(values == 255, FAR, (values + 0.5 - self.means) * rate)
+        lower = jnp.where(values == 0, FAR, (self.means - values + 0.5) * rate)
+        width = jnp.where((values == 0) | (values == 255), 0, jnp.log(-jnp.expm1(-rate)))
+        above, below = jnp.minimum(upper, 0), jnp.minimum(lower, 0)
+        exponents = jax.nn.log_softmax(self.logits, 0) + width + above + below
+        return exponents, (1 + jnp.exp(2 * above - upper)) * (1 + jnp.exp(2 * below - lower))
+
+    def joint(self, values: Array) -> Array:
+        exponents, divisors = self.masses(values)
+        return exponents - jnp.log(divisors)
+
+    def log_mass(self, values: Array) -> Array:
+        # Taken one by one, the components fuse into a single pass over the values.
+        exponents, divisors = (jnp.unstack(x) for x in self.masses(values))
+        largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
+        return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
+
+
+class Mixture(Distribution):
+    """A discretised mixture of logistics, after PixelCNN++ (Salimans et al. 2017, arXiv:1701.05517)."""
+
+    components: Count = 4
+
+    def logistics(self, context: Context, values: PixelValues, channel: int) -> Logistics:
+        raise NotImplementedError
+
+    def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
+        mixture = self.logistics(context, values, channel)
+        return Logistics(*(parameter[..., None] for parameter in mixture)).log_mass(jnp.arange(256))
+
+    def log_likelihood(self, context: Context, values: PixelValues, channel: int) -> LogLikelihood:
+        return self.logistics(context, values, channel).log_mass(values[..., channel])
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        whole = not config.part("embedding").subpixels
+        require(whole, f'model.distribution = "{cls.name}" goes with an embedding of whole pixels.')
+
+
+class DMOL(Mixture, name="dmol"):
+    """In the paper's mixture, as in PixelCNN++, one component is chosen for the whole pixel."""
+
+    reads_guess = False
+
+    def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None:
+        outputs = self.components * (1 + 2 * channels + math.comb(channels, 2))
+        self.output = linear(config, config.width, outputs, rngs)
+
+    def logistics(self, context: Context, values: PixelValues, channel: int) -> Logistics:
+        return dmol_channel(in_float32(self.output, context.hidden), values, channel)
+
+
+def dmol_channel(parameters: Array, values: Array, channel: int) -> Logistics:
+    """One channel of a DMOL, given the earlier ones: they move its means and reweigh its components.
+
+    The last axis of `parameters` holds the logits, then [components, channels] of means and of log-scales, then
+    [components, pairs of channels] of coefficients, all for values scaled to run from -1 to 1.
+    """
+    channels, pairs = values.shape[-1], math.comb(values.shape[-1], 2)
+    count = parameters.shape[-1] // (1 + 2 * channels + pairs)
+    logits, *groups = jnp.split(jnp.moveaxis(parameters, -1, 0), count * (1 + channels * np.arange(3)))
+    means, log_scales, coefficients = (x.reshape(count, len(x) // count, *x.shape[1:]) for x in groups)
+    mean = means[:, channel]
+    for other in range(channel):
+        mean += jnp.tanh(coefficients[:, math.comb(channel, 2) + other]) * (values[..., other] / GREY - 1)
+    if channel:
+        logits = dmol_channel(parameters, values, channel - 1).joint(values[..., channel - 1])
+    return Logistics(logits, (mean + 1) * GREY, jnp.maximum(log_scales[:, channel], -7) + math.log(GREY))
+
+
+class ChannelNetwork(nnx.Module):
+    """This network gives one channel's mixture from the context and the pixel's earlier channels."""
+
+    def __init__(self, config: Any, channel: int, components: int, width: int, rngs: nnx.Rngs) -> None:
+        self.channel, self.components = channel, components
+        self.first = linear(config, config.width, width, rngs, bias=True)
+        if channel:
+            self.input = linear(config, 5 * channel - 1, width, rngs)
+        self.second = linear(config, width, width, rngs)
+        self.output = linear(config, width, (3 + channel) * components, rngs, last=True)
+
+    def __call__(self, context: Context, values: PixelValues) -> Logistics:
+        earlier = values[..., : self.channel]
+        errors = earlier - context.guess[..., : self.channel]
+        hidden = self.first(context.hidden)
+        if self.channel:
+            sizes, contrasts = differences(jnp.abs(errors))[0], differences(jnp.diff(errors))[0]
+            features = [*differences(errors), (earlier - GREY) / 64, sizes, contrasts]
+            hidden += self.input(jnp.concatenate(features, -1))
+        hidden = jax.nn.gelu(hidden)
+        hidden += jax.nn.gelu(self.second(hidden))
+        outputs = jnp.moveaxis(in_float32(self.output, hidden), -1, 0)
+        logits, offsets, log_scales, *multiples = jnp.split(outputs, 3 + self.channel)
+
+        # A channel tends to miss its guess by as much as the one before it did, so that multiple starts at 1.
+        means = context.guess[..., self.channel] + 4 * offsets
+        for other, multiple in enumerate(multiples):
+            means += (multiple / 4 + (other == self.channel - 1)) * errors[..., other]
+        spread = np.linspace(0, 2.5, self.components, dtype=np.float32)[:, None, None]
+        return Logistics(logits, means, log_scales / 2 + spread)
+
+
+class ChannelMixture(Mixture, name="channel_mixture"):
+    """In the fast recipe each channel has a mixture of its own, from a small network."""
+
+    mixture_width: Count = 32
+
+    def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None:
+        sizes = self.components, self.mixture_width
+        self.channels = nnx.List(ChannelNetwork(config, channel, *sizes, rngs) for channel in range(channels))
+
+    def logistics(self, context: Context, values: PixelValues, channel: int) -> Logistics:
+        return self.channels[channel](context, values)

@@ -1,154 +1,239 @@
-"""The image model: its four parts, and what it is conditioned on, put together as a config says."""
+"""The image model: its parts, put together as a config says.
+
+`ImageModel.forward` goes from pixels to their probabilities, and `sample_images` from noise to pixels.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
 
-from image_transformer.config import ImageShape, ModelConfig
-from image_transformer.layers.attention import Memory
-from image_transformer.layers.cache import LayerCache
-from image_transformer.layers.dropout import split
-from image_transformer.layers.layout import Layout
-from image_transformer.layers.patterns import Blocks1D, Blocks2D, Pattern, Window
-from image_transformer.layers.trace import Trace
-from image_transformer.layers.transformer import Transformer
-from image_transformer.model.augmentation import Augmentation
-from image_transformer.model.distributions import Categorical, Context, Distribution
-from image_transformer.model.embedding import AdaptiveFilter, LearnedVectors, Neighbourhood, Positions, Previous
-from image_transformer.model.mixtures import ChannelMixture, PixelMixture
-from image_transformer.model.order import LEFT_AND_ABOVE, Order
-from image_transformer.model.small_image import Encoder, Surroundings, shrink, small_shape
+from image_transformer.data.source import ImageShape
+from image_transformer.layers.attention import Memory, Trace
+from image_transformer.layers.decoding import Sampling, Tokens, sample
+from image_transformer.layers.patterns import Layout, Pattern, StepPositions, Window
+from image_transformer.layers.primitives import DropoutKey, Linear, TransformerConfig, split_keys
+from image_transformer.layers.transformer import LayerCache, Transformer
+from image_transformer.messages import require
+from image_transformer.model.conditioners import Augmentation, Conditioner, Images
+from image_transformer.model.distributions import Context, Distribution
+from image_transformer.model.embeddings import Embedding, PositionEncoding
+from image_transformer.model.orders import Order
+from image_transformer.model.patterns import AttentionPattern
+from image_transformer.settings import NonNegative, Part, Range
 
-# Integer arrays: "images", [batch, height, width, channels], and as the model needs them "labels", [batch], and
-# "sources", the small images. Without sources, the images are shrunk.
-Batch = dict[str, Array]
+Batch = dict[str, Array]  # "images", and conditioners' inputs by keyword; those that are missing are derived
+PerImage = Float[Array, " batch"]
 
-DISTRIBUTIONS = {"categorical": Categorical, "dmol": PixelMixture, "channel_mixture": ChannelMixture}
+
+class Outputs(NamedTuple):
+    """What a forward pass gives."""
+
+    context: Context  # from which `model.distribution` gives each value's probabilities
+    tokens: Tokens
+    bits: Float[Array, "batch height width channels"]  # the negative log-likelihood of each value
+
+
+class LossTerm(Part, nnx.Module):
+    """A loss term adds to what training minimises, and may log metrics. Bits/dim is still what is validated."""
+
+    def __init__(self, config: "ModelConfig", order: Order, rngs: nnx.Rngs) -> None: ...
+
+    def __call__(self, model: "ImageModel", outputs: Outputs) -> PerImage:
+        """What is added to each image's bits/dim."""
+        return jnp.zeros(len(outputs.bits))
+
+    def metrics(self, model: "ImageModel", outputs: Outputs) -> dict[str, PerImage]:
+        """Each is logged as train_NAME and validation_NAME."""
+        return {}
+
+
+class ModelConfig(TransformerConfig):
+    """The [model] table. Each kind that it chooses brings settings of its own."""
+
+    order: Annotated[str, Order] = "wavefront"
+    embedding: Annotated[str, Embedding] = "neighbourhood"
+    positions: Literal["sinusoidal", "learned", "none"] = "learned"
+    attention: Annotated[str, AttentionPattern] = "window"
+    full_attention_every: Annotated[int, Range(0)] = 0  # every n-th layer sees all earlier tokens; 0 for none
+    distribution: Annotated[str, Distribution] = "channel_mixture"
+    conditioning: Annotated[str | tuple[str, ...], Conditioner] = "none"
+    augmentation: NonNegative = 0.0  # the share of training images that are flipped, turned and recoloured at random
+    loss_terms: Annotated[str | tuple[str, ...], LossTerm] = "none"
+
+    def check(self) -> None:
+        super().check()
+        require(self.augmentation <= 1, f"model.augmentation must be from 0 to 1, not {self.augmentation}.")
+        require(self.positions != "sinusoidal" or self.width >= 8, "Sinusoids need a model.width of at least 8.")
 
 
 class Condition(NamedTuple):
-    """What is worked out once for each image, before any of it is drawn."""
+    """What is computed once for each image, before any of it is sampled."""
 
-    vectors: tuple[Array, ...] = ()  # [batch, width] each, for the label and the augmentation
-    memory: list[Memory] | None = None  # of the encoded small image
-    surroundings: Array | None = None
+    encoded: dict[str, Any]  # by each conditioner
+    memory: list[Memory] | None
+    augmentation: Float[Array, "batch width"] | None = None
 
 
 class ImageModel(nnx.Module):
-    """A subclass brings parts of its own by overriding `make_patterns` or `make_distribution`."""
+    def __init__(
+        self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs, classes: Sequence[str] = ()
+    ) -> None:
+        self.config, embedding, conditioners = config, config.part("embedding"), config.parts("conditioning")
+        self.order: Order = config.part("order")(image_shape, embedding.subpixels)
+        order = self.order
+        self.layout = Layout(self.make_patterns(), order.coordinates, order.neighbours(order.adjacent()))
 
-    def __init__(self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs, classes: int = 0) -> None:
-        self.config, self.any_class = config, classes  # the label after the last class, like -1, stands for none
-        self.order = order = Order(config, image_shape)
-        self.layout = Layout(self.make_patterns(), order.coordinates, order.neighbours(LEFT_AND_ABOVE))
-
-        self.embedding = (Neighbourhood if config.embedding == "neighbourhood" else Previous)(config, order, rngs)
-        self.positions = Positions(config, order, rngs)
-        self.transformer = Transformer(config, self.layout, rngs, cross=config.encoder_layers > 0)
+        self.embedding: Embedding = embedding(config, order, rngs)
+        self.positions = PositionEncoding(config, config.positions, order, rngs)
+        self.transformer = Transformer(config, self.layout, rngs, any(kind.cross_attends() for kind in conditioners))
         self.distribution = self.make_distribution(rngs)
+        self.filter = self.embedding.make_filter(config, rngs) if config.part("distribution").reads_guess else None
+        self.augmentation = Augmentation(config) if config.augmentation else None
 
-        # Only the channel mixture reads the guess.
-        self.filters = config.adaptive_filter and config.distribution == "channel_mixture"
-        if self.filters and isinstance(self.embedding, Neighbourhood):
-            self.filter = AdaptiveFilter(config, len(self.embedding.offsets), rngs)
-        if config.augmentation:
-            self.augmentation = Augmentation(config)
-        if config.conditioning == "class":
-            self.labels = LearnedVectors(config, classes + (config.label_dropout > 0), rngs)
-        if config.conditioning == "small_image":
-            self.source_shape = small_shape(image_shape, config.upscale_factor)
-            if config.encoder_layers:
-                self.encoder = Encoder(config, self.source_shape, rngs)
-            if config.embedding == "neighbourhood":
-                self.surroundings = Surroundings(config, order, rngs)
+        built = [kind(config, order, classes, rngs) for kind in conditioners]
+        self.conditioners = nnx.Dict({conditioner.keyword: conditioner for conditioner in built})
+        free = self.conditioners.keys() - {"images", "numbers"}
+        require(len(free) == len(built), "Each conditioner needs a keyword of its own, other than images and numbers.")
+        self.loss_terms = nnx.Dict({kind.name: kind(config, order, rngs) for kind in config.parts("loss_terms")})
+        # Every array in a module is trained, which would silently change one that is meant as a constant.
+        arrays = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(self, nnx.Not(nnx.Param)))]
+        require(not arrays, f"{''.join(arrays[:1])} is an array but no nnx.Param. Compute a constant where it is used.")
 
     def make_patterns(self) -> tuple[Pattern, ...]:
-        """One for each layer."""
-        config, order = self.config, self.order
-        full = Window(len(order))
-        local: Pattern = full
-        if config.attention == "blocks_1d":
-            local = Blocks1D(config.block_length)
-        elif config.attention == "blocks_2d":
-            block, flange = (config.block_height, config.block_width), (config.flange_height, config.flange_width)
-            local = Blocks2D(order.coordinates, block, flange)
-        elif config.attention == "window":
-            # Counted in steps, the window reaches the same rows in raster or wavefront order, at any width.
-            steps, lanes = config.window_rows * order.steps_per_row + 1, order.passes.shape[1]
-            local = Window(min(steps * lanes, len(order)))
-        every = config.full_attention_every
-        return tuple(full if every and (layer + 1) % every == 0 else local for layer in range(config.layers))
+        """Each layer's attention pattern."""
+        local, every = self.config.part("attention")(self.order), self.config.full_attention_every
+        full = Window(len(self.order))
+        return tuple(full if every and (layer + 1) % every == 0 else local for layer in range(self.config.layers))
 
     def make_distribution(self, rngs: nnx.Rngs) -> Distribution:
-        return DISTRIBUTIONS[self.config.distribution](self.config, self.order.token_channels, rngs)
+        return self.config.part("distribution")(self.config, self.order.token_channels, rngs)
 
-    def condition(self, batch: Batch, key: Array | None = None) -> Condition:
-        config = self.config
-        if config.conditioning == "class":
-            labels = batch["labels"]
-            if key is not None and config.label_dropout:
-                labels = jnp.where(jax.vmap(jax.random.uniform)(key) < config.label_dropout, self.any_class, labels)
-            return Condition(vectors=(self.labels(labels),))
-        if config.conditioning == "small_image":
-            sources = batch["sources"] if "sources" in batch else shrink(batch["images"], config.upscale_factor)
-            return Condition(
-                memory=self.transformer.memory(self.encoder(sources, key)) if config.encoder_layers else None,
-                surroundings=self.surroundings.levels(sources) if config.embedding == "neighbourhood" else None,
-            )
-        return Condition()
+    def forward(self, batch: Batch, key: DropoutKey = None, trace: Trace | None = None) -> Outputs:
+        """The forward pass scores every value at once. A key turns dropout and augmentation on."""
+        augmentation_key, condition_key, key = split_keys(key, 3)
+        images, augmentation = batch["images"], None
+        if self.augmentation and augmentation_key is not None:
+            images, augmentation = self.augmentation(images, augmentation_key)
+        condition = self.condition(batch | {"images": images}, condition_key)._replace(augmentation=augmentation)
+        tokens = self.order.to_tokens(images).astype(jnp.int32)
+        context, _ = self.context(tokens, condition, key=key, trace=trace)
+        nats = [-self.distribution.log_likelihood(context, tokens, channel) for channel in range(tokens.shape[2])]
+        return Outputs(context, tokens, self.order.to_images(jnp.stack(nats, 2)) / math.log(2))
 
     def context(
         self,
-        tokens: Array,  # [batch, tokens, channels]
+        tokens: Tokens,
         condition: Condition,
-        positions: Array | None = None,  # of one decoding step, with its cache
+        positions: StepPositions = None,
         cache: list[LayerCache] | None = None,
-        key: Array | None = None,
+        key: DropoutKey = None,
         trace: Trace | None = None,
     ) -> tuple[Context, list[LayerCache]]:
+        """The embedding and the transformer, over all tokens or over one decoding step's with the KV cache."""
         x, guess, neighbours = self.embedding(tokens, positions)
         x += self.positions(positions)
-        for vector in condition.vectors:
-            x += vector[:, None]
-        if condition.surroundings is not None:
-            x += self.surroundings(condition.surroundings, tokens, guess, positions)
+        for keyword, encoded in condition.encoded.items():
+            if (added := self.conditioners[keyword](encoded, tokens, guess, positions)) is not None:
+                require(added.ndim == 3, f"The conditioner of {keyword} must add [batch, tokens or 1, width].")
+                x += added
+        if condition.augmentation is not None:
+            x += condition.augmentation[:, None]
         hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key, trace)
-        if self.filters and neighbours is not None:
+        if self.filter and neighbours is not None:
             guess += self.filter(hidden, neighbours)
         return Context(hidden, guess), cache
 
-    def whole_pass(self, batch: Batch, key: Array | None = None, trace: Trace | None = None) -> tuple[Context, Array]:
-        """Every token's context at once, and the tokens. A key turns dropout and augmentation on."""
-        augmentation_key, condition_key, key = split(key, 3)
-        images, told = batch["images"], list[Array]()
-        if augmentation_key is not None and self.config.augmentation:
-            images, *told = self.augmentation(images, augmentation_key)
-        condition = self.condition(batch | {"images": images}, condition_key)
-        condition = condition._replace(vectors=(*condition.vectors, *told))
-        tokens = self.order.to_tokens(images).astype(jnp.int32)
-        return self.context(tokens, condition, key=key, trace=trace)[0], tokens
+    def given(self, batch: Batch) -> Batch:
+        """Each conditioner's input: the batch's own, or else the one that belongs to its images."""
+        parts = sorted(self.conditioners.items())
+        return {name: batch[name] if name in batch else part.derive(batch["images"]) for name, part in parts}
 
-    def bits(self, batch: Batch, key: Array | None = None) -> Array:
-        """The bits spent on each value, in the shape of the images."""
-        context, tokens = self.whole_pass(batch, key)
-        nats = [-self.distribution.log_likelihood(context, tokens, c) for c in range(tokens.shape[2])]
-        return self.order.to_images(jnp.stack(nats, 2)) / math.log(2)
+    def condition(self, batch: Batch, key: DropoutKey = None) -> Condition:
+        given = self.given(batch)
+        keys = [key] if len(given) == 1 else split_keys(key, len(given))
+        encoded = {
+            name: self.conditioners[name].encode(given[name], own) for name, own in zip(given, keys, strict=True)
+        }
+        memories = [tokens for name in given if (tokens := self.conditioners[name].memory(encoded[name])) is not None]
+        return Condition(encoded, self.transformer.memory(jnp.concatenate(memories, 1)) if memories else None)
 
-    def log_probs(self, batch: Batch) -> Array:
-        """Each value's whole distribution, [batch, height, width, channels, 256], in natural logarithms."""
-        context, tokens = self.whole_pass(batch)
-        log_probs = [self.distribution.log_probs(context, tokens, c) for c in range(tokens.shape[2])]
+    def bits(self, batch: Batch, key: DropoutKey = None) -> Float[Array, "batch height width channels"]:
+        return self.forward(batch, key).bits
+
+    def log_probs(self, batch: Batch) -> Float[Array, "batch height width channels 256"]:
+        """Each value's whole distribution, in natural logarithms."""
+        context, tokens, _ = self.forward(batch)
+        log_probs = [self.distribution.log_probs(context, tokens, channel) for channel in range(tokens.shape[2])]
         return self.order.to_images(jnp.stack(log_probs, 2))
 
-    def loss(self, batch: Batch, key: Array | None = None) -> Array:
-        """What training minimises, [batch]: each image's bits per dimension, unless a subclass says otherwise."""
-        return self.bits(batch, key).mean((1, 2, 3))
+    def objective(self, batch: Batch, key: DropoutKey = None) -> dict[str, PerImage]:
+        """The "loss", which is bits/dim and any loss terms; the "metric", which is bits/dim; and the terms' metrics."""
+        outputs = self.forward(batch, key)
+        values = dict.fromkeys(("loss", "metric"), outputs.bits.mean((1, 2, 3)))
+        for name, term in sorted(self.loss_terms.items()):
+            added, metrics = term(self, outputs), term.metrics(self, outputs)
+            each = all(jnp.shape(value) == values["loss"].shape for value in (added, *metrics.values()))
+            require(each, f"The loss term {name} and its metrics must each give one number for each image.")
+            taken = ", ".join(metrics.keys() & {*values, "bits_per_dim"})
+            require(not taken, f"The loss term {name} logs {taken}, which is taken. Give its metric another name.")
+            values |= {"loss": values["loss"] + added, **metrics}
+        return values
 
-    def loss_and_metric(self, batch: Batch, key: Array | None = None) -> tuple[Array, Array]:
-        """The metric is bits per dimension under any loss. A subclass that overrides this too saves a forward pass."""
-        loss = self.loss(batch, key)
-        return loss, loss if type(self).loss is ImageModel.loss else ImageModel.loss(self, batch, key)
+    def loss(self, batch: Batch, key: DropoutKey = None) -> PerImage:
+        return self.objective(batch, key)["loss"]
+
+    def loss_and_metrics(self, batch: Batch, key: DropoutKey = None) -> dict[str, PerImage]:
+        """The trainer calls this. A subclass that overrides `loss` changes what is minimised, but not the metric."""
+        own = {} if type(self).loss is ImageModel.loss else {"loss": self.loss(batch, key)}
+        return self.objective(batch, key) | own
+
+
+class ImageDecoder:
+    """The model as the decoding loop sees it. With classifier-free guidance each image runs twice."""
+
+    def __init__(self, model: ImageModel, batch: Batch, guidance: float | None = None) -> None:
+        self.model = model = with_rounded_kernels(model)
+        self.guidance, self.copies = guidance, 1 if guidance is None else 2
+        self.passes, self.token_channels = model.order.passes, model.order.token_channels
+        given = model.given(batch)
+        if guidance is not None:
+            pairs = {name: jnp.stack([x, model.conditioners[name].null(x)], 1) for name, x in given.items()}
+            given = {name: pair.reshape(-1, *pair.shape[2:]) for name, pair in pairs.items()}
+        self.condition = model.condition(given)
+
+    def empty_cache(self, batch: int) -> list[LayerCache]:
+        return self.model.transformer.empty_cache(self.copies * batch, self.model.layout, self.passes.shape[1])
+
+    def context(self, tokens: Tokens, positions: Array, cache: list[LayerCache]) -> tuple[Context, list[LayerCache]]:
+        return self.model.context(tokens.repeat(self.copies, 0), self.condition, positions, cache)
+
+    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+        log_probs = self.model.distribution.log_probs(context, values.repeat(self.copies, 0), channel)
+        if self.guidance is None:
+            return log_probs
+        conditional, unconditional = log_probs.reshape(len(values), 2, *log_probs.shape[1:]).swapaxes(0, 1)
+        return jax.nn.log_softmax(unconditional + self.guidance * (conditional - unconditional))
+
+
+def with_rounded_kernels(model: ImageModel) -> ImageModel:
+    """Our linear maps round their float32 weights when they use them. Here that is done once, not at every pass."""
+    ours = {(*path, "kernel") for path, node in nnx.iter_graph(model) if isinstance(node, Linear)}
+    graph, kernels, *rest = nnx.split(model, lambda path, _: path in ours, ...)
+    return nnx.merge(graph, jax.tree.map(lambda x: x.astype(model.transformer.dtype), kernels), *rest)
+
+
+def sample_images(
+    model: ImageModel, batch: Batch, keep_rows: ArrayLike, seed: ArrayLike, sampling: Sampling, guidance: Any
+) -> Images:
+    """Sample all but the top rows of the batch's images, whose "numbers" pick each one's noise."""
+    images = batch["images"].astype(jnp.int32)
+    kept = model.order.to_tokens(jnp.where(jnp.arange(images.shape[1])[:, None, None] < keep_rows, images, -1))
+    tokens = sample(ImageDecoder(model, batch, guidance), kept, seed, batch["numbers"], sampling)
+    return model.order.to_images(tokens).astype(jnp.uint8)

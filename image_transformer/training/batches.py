@@ -1,21 +1,23 @@
-"""The batch of each step, as a function of the seed and the step's number."""
+"""Examples in batches: each training step's, as a function of the seed and the step, and any number's for scoring."""
 
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import Protocol
+from itertools import chain, groupby
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from image_transformer import devices
-from image_transformer.training.buckets import turn
 
 Batch = dict[str, jax.Array]
 READ_AHEAD = 4  # batches
 
 
 class Examples(Protocol):
-    """They may have two more attributes.
+    """Examples are indexed by arrays of their numbers, and may have two more attributes.
 
     `generated = True` says that they are made as they are asked for, and are never to be made all at once.
     `buckets` lists the sizes of consecutive stretches of them, each of one shape. A batch never mixes these.
@@ -55,7 +57,7 @@ class Batches:
         self.resident = devices.replicate(examples[np.arange(len(examples))]) if fits and alone and stored else None
         self.gather = jax.jit(
             lambda arrays, indices: {name: array[indices] for name, array in arrays.items()},
-            out_shardings=devices.sharding(devices.SPLIT),
+            out_shardings=devices.sharding(devices.SHARDED),
         )
         self.readers = ThreadPoolExecutor(READ_AHEAD)
         self.coming: dict[int, Future[Batch]] = {}
@@ -76,3 +78,94 @@ class Batches:
         if self.resident is not None:
             return self.gather(self.resident, indices)
         return devices.from_hosts(self.examples[devices.own_share(indices)])
+
+
+def padded_lengths(lengths: np.ndarray, buckets: int) -> np.ndarray:
+    """Each length rounded up to one of at most `buckets` lengths, which are chosen to give the least padding."""
+    distinct, counts = np.unique(lengths, return_counts=True)
+    shorter = np.append(0, counts.cumsum())
+    # For each number of distinct lengths, shortest first: the fewest tokens that hold them, and in which buckets.
+    best: list[tuple[float, list[int]]] = [(0, []), *[(np.inf, [])] * len(distinct)]
+    for _ in range(buckets):
+        best[1:] = [
+            min(
+                (best[start][0] + (shorter[end] - shorter[start]) * length, [*best[start][1], length])
+                for start in range(end)
+            )
+            for end, length in enumerate(distinct, 1)
+        ]
+    chosen = np.array(best[-1][1])
+    return chosen[chosen.searchsorted(lengths)]
+
+
+def turn(step: int, sizes: np.ndarray) -> tuple[int, int]:
+    """Whose turn a step is, and how many turns that bucket has had. Each has its share, at even intervals."""
+    had = max(step - len(sizes), 0) * sizes // sizes.sum()  # at least
+    for _ in range(step - had.sum()):
+        had[((had + 0.5) / sizes).argmin()] += 1
+    bucket = ((had + 0.5) / sizes).argmin()
+    return int(bucket), int(had[bucket])
+
+
+Item = TypeVar("Item")
+Arrays = dict[str, np.ndarray]  # a model's batch, of any length
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def in_batches(
+    function: Callable[[Any], Any], read: Callable[[np.ndarray], Any], count: int, largest: int
+) -> Iterator[Any]:
+    """Read the examples 0 to count - 1 in equal batches, and yield the results of `function` on every host.
+
+    The last batch is padded with repeats, whose results are dropped. A small count is rounded up to a power
+    of two, so few shapes are ever compiled.
+    """
+    size = devices.divisible(min(largest, power_of_two(count)))
+    waiting = None
+    for start in range(0, count, size):
+        # The next batch starts before this one is read, so the device never idles.
+        own = devices.own_share(np.minimum(np.arange(start, start + size), count - 1))
+        started = function(devices.from_hosts(read(own)))
+        if waiting is not None:
+            yield process_allgather(waiting, tiled=True)
+        waiting = started
+    if waiting is not None:
+        yield jax.tree.map(lambda x: x[: count - start], process_allgather(waiting, tiled=True))
+
+
+def by_length(
+    function: Callable[[Any], jax.Array],
+    pad: Callable[[list[Item], int], Any],
+    items: Sequence[Item],
+    lengths: Sequence[int],
+    shortest: int,
+    largest: int,
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each item's number and result. Items of like length go together, padded to a power of two."""
+    order = sorted(range(len(items)), key=lengths.__getitem__)
+    for length, group in groupby(order, lambda n: max(power_of_two(lengths[n]), shortest)):
+        own = np.fromiter(group, int)
+
+        def read(places: np.ndarray, own: np.ndarray = own, length: int = length) -> Any:
+            return pad([items[n] for n in own[places]], length)
+
+        yield from zip(own.tolist(), chain.from_iterable(in_batches(function, read, len(own), largest)), strict=True)
+
+
+def picker(arrays: Arrays) -> Callable[[np.ndarray], Arrays]:
+    return lambda indices: {name: array[indices] for name, array in arrays.items()}
+
+
+def joined(
+    batches: Iterator[np.ndarray], count: int, each: tuple[int, ...] = (), dtype: type = np.float32
+) -> np.ndarray:
+    """This is np.concatenate, without holding everything twice."""
+    whole: np.ndarray = np.empty((count, *each), dtype)
+    start = 0
+    for batch in batches:
+        whole[start : start + len(batch)] = batch
+        start += len(batch)
+    return whole

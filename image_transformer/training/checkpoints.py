@@ -1,6 +1,7 @@
 """Orbax checkpoints. Each part of the state is an item of its own, so that scoring reads only the weights."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -17,8 +18,9 @@ import orbax.checkpoint as ocp
 from jax import Array
 
 from image_transformer import devices, hosts
-from image_transformer.errors import UserError
 from image_transformer.files import in_a_bucket
+from image_transformer.messages import UserError
+from image_transformer.training.migrations import FORMAT_VERSION, upgraded_notes, upgraded_state
 
 Notes = dict[str, Any]  # whatever else resuming needs, as JSON
 
@@ -26,7 +28,8 @@ Notes = dict[str, Any]  # whatever else resuming needs, as JSON
 @jax.jit
 def checksum(tree: Any) -> Array:
     """The wrapping sum of every number's bits, which is the same however the arrays are sharded."""
-    return sum((jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in jax.tree.leaves(tree)), jnp.uint32(0))
+    words = (x if x.dtype.itemsize == 4 else x.astype(jnp.float32) for x in jax.tree.leaves(tree))
+    return sum((jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in words), jnp.uint32(0))
 
 
 def cause_of(error: BaseException) -> str:
@@ -64,7 +67,7 @@ class Checkpoints:
         self.directory = directory
 
     def steps(self) -> list[int]:
-        """Of the checkpoints that are whole, in order."""
+        """The steps of the checkpoints that are whole, in order."""
         paths = self.directory.iterdir() if self.directory.exists() else ()
         # Orbax names a local checkpoint by its number only once it is whole. In a bucket it leaves a mark.
         numbered = (path for path in paths if path.name.isdecimal())
@@ -72,29 +75,31 @@ class Checkpoints:
 
     def notes(self, step: int) -> Notes:
         with self.reading(step) as path:
-            return dict(json.loads((path / "notes" / "metadata").read_bytes()))
+            return upgraded_notes(json.loads((path / "notes" / "metadata").read_bytes()))
 
     def scores(self) -> dict[int, float]:
-        """On validation, of the checkpoints that have one."""
+        """The validation scores of the checkpoints that have one."""
         scores = {}
         for step in self.steps():
             with suppress(UserError, KeyError):  # a damaged checkpoint must not hide the others
                 scores[step] = self.notes(step)["validation"]
         return scores
 
-    def restore(self, step: int, name: str, like: Any) -> Any:
-        """One item, with the structure, shapes and shardings of `like`, whatever devices wrote it."""
+    def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
+        """The items of `like`, with its structure, shapes and shardings, whatever devices and release wrote them."""
         notes = self.notes(step)
-        with (
-            self.reading(step) as path,
-            for_orbax(path) as plain,
-            merged(plain / name) as place,
-            ocp.StandardCheckpointer() as checkpointer,
-        ):
-            item = checkpointer.restore(place, like)
+
+        def read(name: str, like: Any) -> Any:
+            with merged(plain / name) as place, ocp.StandardCheckpointer() as checkpointer:
+                item = checkpointer.restore(place, like)
             if int(checksum(item)) != notes["checksums"][name]:
                 raise ValueError(f"the checksum of its {name} is wrong")
-        return item
+            return item
+
+        with self.reading(step) as path, for_orbax(path) as plain:
+            if "format_version" not in notes:
+                return upgraded_state(read, like)
+            return {name: read(name, item) for name, item in like.items()}
 
     @contextmanager
     def reading(self, step: int) -> Iterator[Path]:
@@ -116,12 +121,18 @@ class Checkpoints:
             ) from error
 
 
-class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
-    """Keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
+class CheckpointWriter:
+    """Orbax keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
 
     def __init__(self, directory: Path, items: Iterable[str]) -> None:
-        self.directory, self.scores = directory, Checkpoints(directory).scores()
-        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        def score(metrics: dict[str, float]) -> float:
+            return metrics.get("validation", math.inf)
+
+        self.directory, policies = directory, ocp.checkpoint_managers
+        # Orbax also keeps checkpoints without its metrics, which are those of an earlier format.
+        best = policies.BestN(get_metric_fn=score, reverse=True, n=1)
+        kept = policies.AnyPreservationPolicy([policies.LatestN(2), best])
+        options = ocp.CheckpointManagerOptions(preservation_policy=kept, best_fn=score, cleanup_tmp_directories=True)
         # Orbax would have each device write a slice of every copied array, and compile a program for each shape.
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
@@ -132,22 +143,14 @@ class CheckpointWriter(ocp.checkpoint_managers.PreservationPolicy):
             plain = self.links.enter_context(for_orbax(directory))
             self.manager = ocp.CheckpointManager(plain, options=options, item_handlers=handlers)
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-2:], best_step(steps, self.scores)}
-        return [step in kept for step in steps]
-
-    def is_best(self, validation: float) -> bool:
-        return all(validation <= score for score in self.scores.values())
-
     def save(self, step: int, state: dict[str, Any], notes: Notes, validation: float | None) -> None:
-        """Returns once the arrays are copied; the files are written in the background."""
-        if validation is not None:
-            self.scores[step], notes = validation, notes | {"validation": validation}
-        notes = notes | {"checksums": {name: int(checksum(item)) for name, item in state.items()}}
+        """This returns once the arrays are copied; the files are written in the background."""
+        metrics = {} if validation is None else {"validation": validation}
+        checksums = {name: int(checksum(item)) for name, item in state.items()}
+        stored = ocp.args.JsonSave(notes | metrics | {"checksums": checksums, "format_version": FORMAT_VERSION})
         items = {name: ocp.args.PyTreeSave(item) for name, item in state.items()}
         with self.writing():
-            self.manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+            self.manager.save(step, args=ocp.args.Composite(notes=stored, **items), metrics=metrics, force=True)
 
     def close(self) -> None:
         with self.writing(), self.links:
@@ -177,8 +180,7 @@ def prove_storage(directory: Path, state: dict[str, Any]) -> None:
         with closing(CheckpointWriter(directory, state)) as writer:
             writer.save(0, state, {}, None)
         with hosts.together():
-            for name, item in state.items():
-                Checkpoints(directory).restore(0, name, jax.tree.map(ocp.utils.to_shape_dtype_struct, item))
+            Checkpoints(directory).restore(0, jax.tree.map(ocp.utils.to_shape_dtype_struct, state))
     except UserError as error:
         raise UserError(
             f"A trial checkpoint could not be written and read back in {directory.parent}: "
@@ -189,5 +191,5 @@ def prove_storage(directory: Path, state: dict[str, Any]) -> None:
 
 
 def best_step(steps: Sequence[int], scores: dict[int, float]) -> int | None:
-    """The one with the lowest validation score, and of equals the later."""
+    """The step with the lowest validation score, and of equals the later."""
     return min((step for step in steps if step in scores), key=lambda step: (scores[step], -step), default=None)

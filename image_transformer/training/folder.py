@@ -1,38 +1,51 @@
 """A run's folder: its record, its resolved config, and the right to write to it."""
 
+import errno
+import hashlib
 import io
 import json
+import os
 import platform
+import threading
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, NoReturn
 
+import filelock
 import jax
 import numpy as np
 
 from image_transformer import devices, hosts
-from image_transformer.config_file import AnyConfig, flatten, layered, read_toml, settings_of, tables_of
-from image_transformer.errors import UserError, require
-from image_transformer.files import in_a_bucket, location, write_whole
-from image_transformer.messages import counted
+from image_transformer.files import cache_root, in_a_bucket, location, write_whole
+from image_transformer.messages import UserError, counted, require, say
+from image_transformer.settings import (
+    AnyConfig,
+    declared_in,
+    flatten,
+    read_toml,
+    replace,
+    settings_of,
+    stated_keys,
+    tables_of,
+)
 from image_transformer.training.checkpoints import Checkpoints, best_step
-from image_transformer.training.known_data import note_data
-from image_transformer.training.locks import lock
-from image_transformer.training.metrics import read_metrics
+from image_transformer.training.configs import layered
+from image_transformer.training.migrations import FORMAT_VERSION, added_since, upgraded_record
+from image_transformer.training.monitoring import read_metrics
 from image_transformer.version import VERSION
 
-FORMAT_VERSION = 2  # it differs from 1 in the rules by which a run's data is read and split
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
 STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
-RECORD_TYPES = {"steps": int, "init_from": str, "data": dict, "data.image_shape": list, "data.classes": list}
-# A stored config holds every setting that has a value. It may lack these: two that exclude each other, and newer ones.
-MAY_BE_ABSENT = {"train.steps", "train.minutes", "train.cpu_round_values"}
-# These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the facts.
+RECORD_TYPES = {"steps": int, "init_from": str, "stated": list, "data": dict}
+RECORD_TYPES |= {"data.image_shape": list, "data.classes": list}
+# These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the metadata.
 PLACES = {"data.source", "data.data_dir"}
 MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
 MEANS |= {"train.checkpoint_minutes"}
@@ -79,6 +92,10 @@ class RunFolder:
         )
         return record
 
+    @property
+    def first_format_version(self) -> int:
+        return self.record.get("first_format_version", self.record["format_version"])
+
     def write_record(self, record: dict[str, Any]) -> None:
         write_whole(self.record_file, json.dumps(record, indent=2) + "\n")
 
@@ -89,18 +106,29 @@ class RunFolder:
         return bool(steps) and (steps[-1] == self.record["steps"] or "stopped" in self.checkpoints.notes(steps[-1]))
 
     def read_config(self, defaults: AnyConfig) -> AnyConfig:
-        """The run's own. A default must not stand in for a setting that the file has lost."""
-        expected = {key for key, value in settings_of(defaults).items() if value is not None} - MAY_BE_ABSENT
-        lost = sorted(expected - read_toml(self.config_file).keys())
+        """The run's own config. A default must not stand in for a setting that the file has lost."""
+        stored, newer = read_toml(self.config_file), added_since(self.record["format_version"])
+        expected = {key for key, setting in declared_in(defaults, stored).items() if setting.default is not None}
+        lost = sorted(expected - stored.keys() - newer - {"train.minutes"})
         require(
             not lost,
             f"{self.config_file} is damaged: it lacks {counted(len(lost), 'setting')}, such as {''.join(lost[:1])}. "
-            "Restore it from a copy.",
+            "Restore it from a copy. If a kind of your own has gained the setting, add it with the value it had.",
         )
         return layered(defaults, self.config_file)
 
+    def resumed(self, config: AnyConfig) -> AnyConfig:
+        """The config to train with. Where it and the begun run both took a default, the run keeps its own value."""
+        if not self.record_file.is_file() or not (self.checkpoints.steps() or read_metrics(self.path)):
+            return config
+        now, stated = settings_of(config), stated_keys(config) | set(self.record.get("stated", ()))
+        resumed = replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})
+        if kept := [f"{key} = {value}" for key, value in settings_of(resumed).items() if value != now.get(key, value)]:
+            say(f"{self.path} keeps the settings that it began with: {', '.join(kept)}.")
+        return resumed
+
     def training_hashes(self) -> np.ndarray:
-        """Of every example that the weights have been trained on, by which scoring leaves those out."""
+        """The hashes of every example that the weights have been trained on, by which scoring leaves those out."""
         try:
             hashes = np.lib.format.read_array(io.BytesIO((self.path / TRAINED_ON).read_bytes()))
             require(hashes.dtype == np.uint64 and hashes.ndim == 1, f"it holds {hashes.dtype} {list(hashes.shape)}")
@@ -128,30 +156,30 @@ class RunFolder:
         while True:
             step, title = self.choose_checkpoint(choice)
             try:
-                return self.checkpoints.restore(step, item, like), step, title
+                return self.checkpoints.restore(step, {item: like})[item], step, title
             except UserError:
                 if jax.process_count() > 1 or self.choose_checkpoint(choice)[0] == step:  # else training replaced it
                     raise
 
     @contextmanager
     def claim(
-        self, config: Any, facts: dict[str, Any], hashes: np.ndarray, files: dict[str, bytes] | None = None
+        self, config: Any, metadata: dict[str, Any], hashes: np.ndarray, files: dict[str, bytes] | None = None
     ) -> Iterator[None]:
-        """Hold the folder for training: a new run's, or one with the same config and facts.
+        """Hold the folder for training: a new run's, or one with the same config and metadata.
 
         A new run gets the hashes of its training examples, and any other files.
         """
         np.save(stored := io.BytesIO(), hashes)
         same = {key: value for key, value in settings_of(config).items() if key not in PLACES}
-        hosts.require_agreement(repr((same, facts)), "The hosts were given different settings or different data.")
+        hosts.require_agreement(repr((same, metadata)), "The hosts were given different settings or different data.")
         with ExitStack() as held:
             with hosts.together():
                 if hosts.is_first():
-                    self.require_usable(config, facts)
+                    self.require_usable(config, metadata)
                     self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
-                    self.require_usable(config, facts)  # another run may have come before the lock
-                    self.start_or_resume(config, facts, {TRAINED_ON: stored.getvalue(), **(files or {})})
+                    self.require_usable(config, metadata)  # another run may have come before the lock
+                    self.start_or_resume(config, metadata, {TRAINED_ON: stored.getvalue(), **(files or {})})
                     note_data(self.absolute_path, settings_of(config).get("data.source", ""))
             yield
 
@@ -172,37 +200,39 @@ class RunFolder:
                     "Put what it points to in its place, or link the whole run's folder.",
                 )
 
-    def require_usable(self, config: Any, facts: dict[str, Any]) -> None:
+    def require_usable(self, config: Any, metadata: dict[str, Any]) -> None:
         """The folder is new, or holds a run that this one can go on with. Nothing is written."""
         self.require_safe_to_write()
         for key, value in settings_of(config).items():
             storable = not isinstance(value, str) or value == value.encode(errors="replace").decode()
             require(storable, f"{key}, {value!a}, is not UTF-8, so no run can store it. Rename the folder.")
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
-            self.require_same(config, facts)
+            self.require_same(config, metadata)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
         require(
-            not parent or "init_from" in facts,
+            not parent or "init_from" in metadata,
             f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
         )
 
-    def start_or_resume(self, config: Any, facts: dict[str, Any], files: dict[str, bytes]) -> None:
+    def start_or_resume(self, config: Any, metadata: dict[str, Any], files: dict[str, bytes]) -> None:
         import tomli_w  # only training needs it
 
-        if not self.checkpoints.steps():
+        if not (resuming := self.checkpoints.steps()):
             versions = {"python": platform.python_version(), "image-transformer": VERSION}
             versions |= {name: version(name) for name in PACKAGES}
-            self.write_record({"format_version": FORMAT_VERSION, "versions": versions, **facts})
+            stated = self.record.get("stated", []) if read_metrics(self.path) else sorted(stated_keys(config))
+            self.write_record({"format_version": FORMAT_VERSION, "versions": versions, "stated": stated, **metadata})
             for name, content in files.items():
                 write_whole(self.path / name, content)
         write_whole(self.config_file, tomli_w.dumps(tables_of(config)))
+        if resuming and self.record["format_version"] < FORMAT_VERSION:
+            self.write_record(upgraded_record(self.record))
 
-    def require_same(self, config: Any, facts: dict[str, Any]) -> None:
+    def require_same(self, config: Any, metadata: dict[str, Any]) -> None:
         record = self.record
-        # Read as `load` reads it, so that a setting which is newer than the run does not count as a change.
         stored = tables_of(self.read_config(type(config)()))
-        before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in facts}))
-        now = dict(flatten(tables_of(config))) | dict(flatten(facts))
+        before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in metadata}))
+        now = dict(flatten(tables_of(config))) | dict(flatten(metadata))
         changed = [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
             for key in sorted((before.keys() | now.keys()) - PLACES - MEANS)
@@ -212,3 +242,68 @@ class RunFolder:
             not changed,
             f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.",
         )
+
+
+HEARTBEAT_SECONDS = 5.0
+TAKEN = "Another process is training in {}. Stop it, or use another --out."
+
+
+def lock(folder: Path) -> AbstractContextManager[object]:
+    """The right to write to a run's folder, which ends with its holder however that dies."""
+    if in_a_bucket(folder):
+        return lease(folder)
+    try:
+        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise UserError(TAKEN.format(folder)) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise UserError(
+            f"The file system of {folder} has no file locks, which keep two runs out of one folder. "
+            "Use an --out on another one, or mount it with locks."
+        ) from error
+
+
+@contextmanager
+def lease(folder: Path) -> Iterator[None]:
+    """A bucket has no locks, so the holder keeps changing a file. One that has stopped changing is free."""
+    path, released = folder / ".lease", threading.Event()
+
+    def require_unchanged(text: str, beats: int) -> None:
+        time.sleep(beats * HEARTBEAT_SECONDS)
+        require(path.read_text() == text, TAKEN.format(folder))
+
+    def beat() -> None:
+        while not released.wait(HEARTBEAT_SECONDS):
+            with suppress(Exception):  # a missed beat must not end the beating
+                path.write_text(uuid.uuid4().hex)
+
+    if path.exists():
+        require_unchanged(path.read_text(), beats=3)
+    path.write_text(own := uuid.uuid4().hex)
+    require_unchanged(own, beats=1)  # of two that start together, the last to write wins
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        released.set()
+        heart.join()
+        path.unlink()
+
+
+def note_data(run: Path, source: str) -> None:
+    """The cache lists the data of this user's runs, so that any command can keep off it."""
+    with suppress(OSError):  # training needs no cache
+        (cache_root() / "runs").mkdir(parents=True, exist_ok=True)
+        entry = cache_root() / "runs" / hashlib.sha256(os.fsencode(run)).hexdigest()[:20]
+        write_whole(entry, json.dumps([str(run), source]))
+
+
+def known_data() -> Iterator[tuple[Path, str]]:
+    """Each run's folder, which may be gone, and its data."""
+    for entry in (cache_root() / "runs").glob("[!.]*"):
+        with suppress(OSError, ValueError):
+            run, source = json.loads(entry.read_bytes())
+            yield Path(run), source

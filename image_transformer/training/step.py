@@ -1,7 +1,7 @@
-"""One training step: a pure function of the state, the batch and the step's number."""
+"""One training step, a pure function of the state, the batch and the step's number, and how devices share it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,16 +9,56 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.stages import Compiled, Wrapped
 
 from image_transformer import devices, hosts
-from image_transformer.config import OptimizerConfig, TrainConfig
 from image_transformer.training.batches import Batch
-from image_transformer.training.optimizer import make_optimizer
-from image_transformer.training.state import State, outline_state, placement, spec, split_axis
+from image_transformer.training.configs import TrainConfig
+from image_transformer.training.optimizers import OptimizerConfig, make_optimizer
 from image_transformer.training.weights import Weights, precision_of
 
-Step = Wrapped  # (state, batch, the step's number, the total) -> (state, [loss, metric])
+State = dict[str, Any]  # "weights", "optimizer" and any "average", which is the weights' EMA
+
+
+def scored_item(config: OptimizerConfig) -> str:
+    """The part of the state that is validated, scored and sampled."""
+    return "average" if config.average_decay else "weights"
+
+
+def state_from(weights: Weights, config: OptimizerConfig) -> State:
+    optimizer = make_optimizer(config, total_steps=1).init(weights)
+    state = {"weights": weights, scored_item(config): weights, "optimizer": optimizer}
+    return jax.tree.map(jnp.copy, state)  # the step overwrites its input
+
+
+def split_axis(array: Array, train: TrainConfig) -> int | None:
+    """A sharded state (FSDP) splits each array along the first axis that the devices can share equally."""
+    axes = (axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0)
+    return next(axes, None) if train.shard_state else None
+
+
+def spec(array: Array, train: TrainConfig) -> PartitionSpec:
+    axis = split_axis(array, train)
+    return devices.REPLICATED if axis is None else PartitionSpec(*[None] * axis, devices.AXIS)
+
+
+def abstract_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    """The shape and the sharding of each array of the state."""
+    shapes = jax.eval_shape(partial(state_from, config=config), weights)
+    return jax.tree.map(lambda x: x.update(sharding=devices.sharding(spec(x, train))), shapes)
+
+
+def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    return jax.tree.map(lambda x: x.sharding, abstract_state(weights, train, config))
+
+
+def initial_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    return jax.jit(state_from, static_argnums=1, out_shardings=placement(weights, train, config))(weights, config)
+
+
+Step = Wrapped  # (state, batch, the step's number, the total) -> (state, the means of `loss_and_metrics`)
+Means = dict[str, Array]
 MEMORY_SHARE = 2 / 3  # of the device's, for a step. The data may take a quarter, and validation some of the rest.
 
 
@@ -38,22 +78,22 @@ def in_microbatches(batch: Batch, places: Array, train: TrainConfig) -> tuple[Ba
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (batch, places))
 
 
-def loss_and_metric(model: Any, batch: Batch, key: Array | None = None) -> tuple[Array, Array]:
-    """What is minimised and what is reported, for each example. `key` holds one for each, or is None in validation.
+def loss_and_metrics(model: Any, batch: Batch, key: Array | None = None) -> dict[str, Array]:
+    """Each example's "loss", which is minimised, its "metric", which is validated, and any others, which are logged.
 
-    A model has a method of this name, or a `loss(batch, key)` that is both.
+    A model has a method of this name, or a `loss(batch, key)` that is both. `key` is None in validation.
     """
-    if hasattr(model, "loss_and_metric"):
-        return model.loss_and_metric(batch, key)
-    return (loss := model.loss(batch, key)), loss
+    if hasattr(model, "loss_and_metrics"):
+        return model.loss_and_metrics(batch, key)
+    return dict.fromkeys(("loss", "metric"), model.loss(batch, key))
 
 
 def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
-    def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Array]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
-        each = jnp.asarray(loss_and_metric(nnx.merge(graph, weights), batch, keys))
-        shares = each.sum(1, where=places < train.batch_size) / train.batch_size  # the rest is padding
-        return shares[0], shares
+    def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Means]:
+        keys, real = jax.vmap(jax.random.fold_in, (None, 0))(key, places), places < train.batch_size
+        each = loss_and_metrics(nnx.merge(graph, weights), batch, keys)
+        shares = {name: values.sum(where=real) / train.batch_size for name, values in each.items()}
+        return shares["loss"], shares
 
     def sum_over_devices(x: Array) -> Array:
         if (axis := split_axis(x, train)) is None:
@@ -63,28 +103,28 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
     # Each device runs the model alone, whatever its kernels, and the gradients are summed once at the end.
     @jax.shard_map(
         mesh=devices.mesh(),
-        in_specs=(devices.COPIED, devices.SPLIT, devices.SPLIT, devices.COPIED),
-        out_specs=(devices.COPIED, jax.tree.map(lambda array: spec(array, train), weights)),
+        in_specs=(devices.REPLICATED, devices.SHARDED, devices.SHARDED, devices.REPLICATED),
+        out_specs=(devices.REPLICATED, jax.tree.map(lambda array: spec(array, train), weights)),
         check_vma=False,
     )
-    def loss_and_gradients(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Weights]:
-        def add(sums: tuple[Array, Weights], part: tuple[Batch, Array]) -> tuple[tuple[Array, Weights], None]:
-            gradients, shares = jax.grad(share_of_loss, has_aux=True)(weights, *part, key)
-            return jax.tree.map(jnp.add, sums, (shares, gradients)), None
+    def loss_and_gradients(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Means, Weights]:
+        def add(sums: Weights, microbatch: tuple[Batch, Array]) -> tuple[Weights, Means]:
+            gradients, shares = jax.grad(share_of_loss, has_aux=True)(weights, *microbatch, key)
+            return jax.tree.map(jnp.add, sums, gradients), shares
 
-        zeros = jnp.zeros(2), jax.tree.map(jnp.zeros_like, weights)
-        (shares, gradients), _ = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
-        return jax.lax.psum(shares, devices.AXIS), jax.tree.map(sum_over_devices, gradients)
+        zeros = jax.tree.map(jnp.zeros_like, weights)
+        gradients, shares = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
+        return jax.lax.psum(jax.tree.map(jnp.sum, shares), devices.AXIS), jax.tree.map(sum_over_devices, gradients)
 
     @devices.matmul_precision(precision_of(nnx.merge(graph, weights)))
-    def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Array]:
+    def step(state: State, batch: Batch, number: int, total_steps: int) -> tuple[State, Means]:
         key = jax.random.fold_in(jax.random.key(train.seed, impl="threefry2x32"), number)
         places = jnp.arange(devices.divisible(train.batch_size))
         means, gradients = loss_and_gradients(state["weights"], batch, places, key)
         updates, optimizer = make_optimizer(config, total_steps).update(gradients, state["optimizer"], state["weights"])
         updated = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": optimizer}
         if config.average_decay:
-            # A shorter memory early on lets the average forget the random start.
+            # A shorter memory early on lets the EMA forget the random start.
             decay = jnp.minimum(config.average_decay, number / (number + 9))
             updated["average"] = optax.incremental_update(updated["weights"], state["average"], 1 - decay)
         return updated, means
@@ -93,7 +133,7 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
 
 
 def memory_needed(program: Compiled) -> int:
-    """By the compiler's count, on each device."""
+    """The bytes that the program needs on each device, by the compiler's count."""
     use: Any = program.memory_analysis()
     return use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes + use.temp_size_in_bytes
 
@@ -105,10 +145,10 @@ def step_that_fits(
 
     `batches` has one of each shape. What is compiled here is not compiled again when the step is called.
     """
-    state, share = outline_state(weights, train, config), devices.divisible(train.batch_size) // jax.device_count()
+    state, share = abstract_state(weights, train, config), devices.divisible(train.batch_size) // jax.device_count()
     count = count_microbatches(share, train.accumulation)
     while True:
-        step = make_step(graph, weights, replace(train, accumulation=count), config)
+        step = make_step(graph, weights, train.replace(accumulation=count), config)
         if devices.platform() == "cpu" or count == share:
             return step, count
         try:

@@ -14,18 +14,34 @@ import numpy as np
 from flax import nnx
 
 from image_transformer import devices, hosts
-from image_transformer.batching import in_batches, joined
-from image_transformer.config import OptimizerConfig, TrainConfig
-from image_transformer.errors import require_library
 from image_transformer.messages import counted, progress, say
-from image_transformer.training.batches import Batch, Batches, Examples
+from image_transformer.training.batches import Batch, Batches, Examples, in_batches
 from image_transformer.training.checkpoints import CheckpointWriter, Notes, checksum, prove_storage
+from image_transformer.training.configs import TrainConfig
 from image_transformer.training.folder import TRIAL, RunFolder
-from image_transformer.training.metrics import MetricsWriter, has_tensorboard
-from image_transformer.training.state import State, initial_state, outline_state, scored_item
-from image_transformer.training.step import Step, loss_and_metric, step_that_fits
-from image_transformer.training.validating import EarlyStop, by_epochs, evenly_spaced, logged_steps
-from image_transformer.training.watching import Tally, require_finite, stop_requests
+from image_transformer.training.monitoring import (
+    EarlyStop,
+    MetricsWriter,
+    Row,
+    RunningMeans,
+    by_epochs,
+    evenly_spaced,
+    logged_steps,
+    named,
+    require_finite,
+    stop_requests,
+)
+from image_transformer.training.optimizers import OptimizerConfig
+from image_transformer.training.step import (
+    Means,
+    State,
+    Step,
+    abstract_state,
+    initial_state,
+    loss_and_metrics,
+    scored_item,
+    step_that_fits,
+)
 from image_transformer.training.weights import Weights, describe, on_devices, split
 
 LEAST_SECONDS_SAVED = 30  # by an early stop
@@ -41,15 +57,8 @@ class Plan(NamedTuple):
     seconds: float  # of all the steps and validations
 
 
-def check_libraries() -> None:
-    """To be called before the data is read."""
-    require_library("tomli_w", "tomli-w", "Training")
-    if not has_tensorboard():
-        say("This run will have no TensorBoard events. For those, run: pip install tensorboardX")
-
-
 class Trainer:
-    """Trains any model with a `loss(batch, key)`, and reports its `metric`: see `step.loss_and_metric`.
+    """The trainer takes any model with a `loss(batch, key)` or a `loss_and_metrics`, whose main metric it names.
 
     With `check_epochs`, a run of many epochs is validated at their ends too, so that its best point is not missed.
     """
@@ -68,23 +77,23 @@ class Trainer:
         self.epoch, self.check_epochs = len(training) / config.batch_size, check_epochs or config.stop_early
         graph, weights = split(model)
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
-        self.outline = outline_state(weights, config, optimizer)
+        self.abstract_state = abstract_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
         self.graph, self.description = graph, describe(model)
-        self.scores = on_devices(graph, lambda model, batch: loss_and_metric(model, batch)[1])
+        self.scores = on_devices(graph, validation_metrics)
 
     @cached_property
     def fitted(self) -> tuple[Step, int]:
         """The step, and its number of microbatches. Finding them may compile, which a finished run is spared."""
-        weights, batches = self.outline["weights"], self.batches.of_each_shape()
+        weights, batches = self.abstract_state["weights"], self.batches.of_each_shape()
         return step_that_fits(self.graph, weights, self.config, self.optimizer, batches)
 
-    def step(self, state: State, batch: Batch, number: int, total: int) -> tuple[State, jax.Array]:
+    def step(self, state: State, batch: Batch, number: int, total: int) -> tuple[State, Means]:
         return self.fitted[0](state, batch, number, total)
 
     @property
     def microbatch_size(self) -> int:
-        """Over all devices together."""
+        """The examples in a microbatch, over all devices together."""
         return -(-self.config.batch_size // self.fitted[1])
 
     @devices.if_memory_runs_out(LESS_MEMORY)
@@ -99,7 +108,7 @@ class Trainer:
         compile_seconds = self.compile()
         if done >= 0:
             say(f"Resuming from step {done:,}.")
-            state = {name: folder.checkpoints.restore(done, name, like) for name, like in self.outline.items()}
+            state = folder.checkpoints.restore(done, self.abstract_state)
             self.loop(folder, state, folder.checkpoints.notes(done), folder.record["steps"])
             return
         total = self.config.steps or self.plan().steps
@@ -117,45 +126,47 @@ class Trainer:
         """`notes` are those of the checkpoint that it resumes from, if any."""
         config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
         logged = logged_steps(validated, config.validations, total)
-        tally, early = Tally(**notes.get("tally", {})), EarlyStop(**notes.get("early_stop", {}))
+        means, early = RunningMeans(**notes.get("running_means", {})), EarlyStop(**notes.get("early_stop", {}))
+        best = min(folder.checkpoints.scores().values(), default=math.inf)
         with (
             stop_requests() as stop,
             closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
-            closing(MetricsWriter(folder.path, tally.step if notes else -1)) as metrics,
-            progress("Training", total, "step", initial=tally.step) as bar,
+            closing(MetricsWriter(folder.path, means.step if notes else -1)) as metrics,
+            progress("Training", total, "step", initial=means.step) as bar,
         ):
 
             def save(score: float | None, **more: str) -> None:
-                notes = {"tally": tally.stored(), "early_stop": asdict(early), **more}
-                require_finite(all_finite(state), "A weight or its optimiser's state", tally.step)
-                checkpoints.save(tally.step, state, notes, score)
+                notes = {"running_means": means.stored(), "early_stop": asdict(early), **more}
+                require_finite(all_finite(state), "A weight or its optimiser's state", means.step)
+                checkpoints.save(means.step, state, notes, score)
 
-            tally.start_clock()
+            means.start_clock()
             if fine_tuning and not notes:  # the starting weights are a candidate for the best
-                early.add(0, first := self.checked_score(state, 0))
+                first = self.checked_scores(state, 0)
+                early.add(0, best := first["metric"])
                 with hosts.together():
-                    metrics.add(0, {f"validation_{self.metric}": first, "seconds": 0})
-                save(first)
-                tally.restart_rate()
+                    metrics.add(0, named("validation", self.metric, first) | {"seconds": 0})
+                save(best)
+                means.restart_rate()
             last_save, reason = time.perf_counter(), ""
-            for step in range(tally.step + 1, total + 1):
+            for step in range(means.step + 1, total + 1):
                 # Hosts differ in their signals and clocks, but must stop and save at the same step.
                 asked = hosts.largest([stop.is_set(), time.perf_counter() - last_save > 60 * config.checkpoint_minutes])
-                state, means = self.step(state, self.batches(step - 1), step - 1, total)
-                tally.add(means)
+                state, values = self.step(state, self.batches(step - 1), step - 1, total)
+                means.add(values)
                 (stopping, saving), score = np.asarray(asked), None
                 bar.update()
 
                 if step in logged:
-                    row = tally.take_row(self.metric, config.batch_size)
+                    row = means.take_row(self.metric, config.batch_size)
                     mean, rate = row[f"train_{self.metric}"], row["examples_per_s"]
                     if step in validated:
-                        row[f"validation_{self.metric}"] = score = self.checked_score(state, step)
-                        early.add(step, score, mean)
-                        saving |= checkpoints.is_best(score)
+                        row |= named("validation", self.metric, scores := self.checked_scores(state, step))
+                        early.add(step, score := scores["metric"], mean)
+                        saving, best = saving or score <= best, min(score, best)
                         if early.is_due(step) and self.may_stop(step, total, fine_tuning):
                             reason = self.reason_to_stop(early, step, mean, score)
-                        tally.restart_rate()
+                        means.restart_rate()
                     with hosts.together():
                         metrics.add(step, row)
                     bar.set_postfix_str(f"{rate:,.1f}/s, {mean:.3f} {self.unit}", refresh=False)
@@ -169,7 +180,7 @@ class Trainer:
         if reason:
             say(reason)
         if hosts.largest(stop.is_set()):  # also a signal that came during the last step
-            raise KeyboardInterrupt(f"Stopped and saved at step {tally.step:,}. The same command resumes.")
+            raise KeyboardInterrupt(f"Stopped and saved at step {means.step:,}. The same command resumes.")
         if fine_tuning and early.best_step == 0:
             say("No step improved on the starting weights, so those are the run's best checkpoint.")
 
@@ -192,16 +203,16 @@ class Trainer:
             "More data helps most. A run with train.stop_early = false goes on regardless."
         )
 
-    def checked_score(self, state: State, step: int) -> float:
-        score = self.validate(state)
-        require_finite(math.isfinite(score), "The validation loss", step)
-        return score
+    def checked_scores(self, state: State, step: int) -> Row:
+        scores = self.validate(state)
+        require_finite(math.isfinite(scores["metric"]), "The validation loss", step)
+        return scores
 
-    def validate(self, state: State, limit: float = math.inf) -> float:
+    def validate(self, state: State, limit: float = math.inf) -> Row:
         scores = partial(self.scores, state[scored_item(self.optimizer)])
         count = int(min(len(self.validation), limit))
-        each = joined(in_batches(scores, self.validation.__getitem__, count, self.microbatch_size), count)
-        return float(each.mean(dtype=np.float64))
+        batches = in_batches(scores, self.validation.__getitem__, count, self.microbatch_size)
+        return jax.tree.map(lambda *each: float(np.concatenate(each).mean(dtype=np.float64)), *batches)
 
     # What follows works on states that are thrown away.
 
@@ -220,7 +231,7 @@ class Trainer:
         return seconds
 
     def time_steps(self, count: int) -> float:
-        """Seconds for each. The first third is not counted, since early steps are slowed by claiming memory."""
+        """The seconds of each step. The first third is not counted, since early steps are slowed by claiming memory."""
         state, waiting = jax.block_until_ready(self.initial_state()), None
         for number in range(count):
             if number == count // 3:
@@ -233,7 +244,7 @@ class Trainer:
         return float(hosts.largest((time.perf_counter() - start) / (count - count // 3)))
 
     def seconds_per_step(self, seconds: float) -> float:
-        """Measured for about this long, or for one step if that is longer."""
+        """Steps are timed for about this long, or one is if that is longer."""
         if (first := self.time_steps(1)) > seconds:
             return first
         rough = self.time_steps(3)
@@ -246,7 +257,7 @@ class Trainer:
         return float(hosts.largest(time.perf_counter() - start)) * len(self.validation) / count
 
     def plan(self, steps: int | None = None) -> Plan:
-        """For these steps, or for as many as fit the minutes. However slow validation is, they get half the time."""
+        """The plan for these steps, or for as many as fit the minutes. Steps get at least half of the time."""
         budget = 60 * self.config.minutes
         each, validation = self.seconds_per_step(min(budget / 30, 10)), self.seconds_per_validation()
         if not steps:
@@ -260,6 +271,10 @@ class Trainer:
         with jax.profiler.trace(directory, create_perfetto_trace=True):
             self.time_steps(5)
         say(f"Traced five steps into {directory / 'plugins/profile'}.")
+
+
+def validation_metrics(model: nnx.Module, batch: Batch) -> Means:
+    return {name: values for name, values in loss_and_metrics(model, batch).items() if name != "loss"}
 
 
 @jax.jit

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import jax
 from flax import nnx
-from jax import Array
 
 from image_transformer import devices
 
@@ -20,12 +19,12 @@ def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:
 
 
 def build(make: Callable[[nnx.Rngs], Model], seed: int) -> Model:
-    """Compiled whole, since otherwise each weight's shape compiles a random generator of its own."""
+    """The model is built by one compiled program, since otherwise each weight's shape compiles a random generator."""
     return nnx.jit(make)(nnx.Rngs(seed))
 
 
-def outline(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef, Weights]:
-    """A model without its weights, and their shapes."""
+def abstract_model(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef, Weights]:
+    """The model without its weights, and their shapes."""
     return split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
 
 
@@ -52,7 +51,7 @@ def describe(model: nnx.Module) -> str:
         if dtype == "float32":
             return f"{text}, since this device has no fast bfloat16."
         if kernel == "blocked":
-            return f"{text}, since its heads, with any relative terms, are too deep for the fused kernel."
+            return f"{text}, since its heads, with any relative bias, are too long for the fused kernel."
     return f"{text}."
 
 
@@ -67,6 +66,6 @@ def with_weights(graph: nnx.GraphDef, function: Callable[..., Result]) -> Callab
     return call
 
 
-def on_devices(graph: nnx.GraphDef, function: Callable[..., Array]) -> Callable[..., Array]:
+def on_devices(graph: nnx.GraphDef, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function(model, batch, *settings)` for the devices to share. It takes the weights in place of the model."""
     return devices.per_device(with_weights(graph, function))

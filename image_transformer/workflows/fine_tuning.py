@@ -1,7 +1,6 @@
 """Starting from another run's weights, on data that may have other classes or none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,23 +8,24 @@ import jax
 import numpy as np
 from flax import nnx
 
-from image_transformer.config import Config, DataConfig, ImageShape, ModelConfig, OptimizerConfig
+from image_transformer.config import Config
 from image_transformer.data.dataset import Dataset
 from image_transformer.data.loading import open_dataset
-from image_transformer.errors import require
-from image_transformer.measuring.choosing import open_for
+from image_transformer.data.source import DataConfig, ImageShape
+from image_transformer.evaluation.held_out import open_for
+from image_transformer.messages import require
 from image_transformer.model.image_model import ImageModel
-from image_transformer.trained.run import Run, load
+from image_transformer.run import Run, load
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.metrics import read_metrics
+from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.optimizers import OptimizerConfig
 from image_transformer.training.weights import split
 
 
 def defaults_after(parent: Config) -> Config:
     """The parent's model, with a tenth of its learning rates: its own would undo what it has learned."""
-    rates = parent.optimizer
-    gentle = OptimizerConfig(learning_rate=rates.learning_rate / 10, muon_learning_rate=rates.muon_learning_rate / 10)
-    return Config(model=parent.model, optimizer=replace(gentle, kind=rates.kind))
+    rates = {name: rate / 10 for name, rate in parent.optimizer.values.items() if name.endswith("learning_rate")}
+    return Config(model=parent.model, optimizer=OptimizerConfig(kind=parent.optimizer.kind, **rates))
 
 
 class Start(NamedTuple):
@@ -46,9 +46,9 @@ class Start(NamedTuple):
             return open_for(self.begun, config, shape, own=True)
         return open_for(self.parent.folder, config, shape, child=True) if self.parent else open_dataset(config, shape)
 
-    def classes_for(self, found: Sequence[str], config: ModelConfig) -> Sequence[str]:
+    def classes_for(self, found: Sequence[str], conditional: bool) -> Sequence[str]:
         """The data's classes. A parent keeps its own if they include those."""
-        own = self.parent.classes if self.parent and config.conditioning == "class" else ()
+        own = self.parent.classes if self.parent and conditional else ()
         if found and set(found) <= set(own):
             return own
         return found if self.classes is None else self.classes
@@ -68,20 +68,25 @@ def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[I
     return Start(begun=begun)
 
 
-def take_weights(model: ImageModel, classes: Sequence[str], parent: Run) -> None:
-    """A class that the parent lacks starts from what the parent does when it is told no class."""
+def take_weights(model: ImageModel, parent: Run) -> None:
+    """A new conditioner keeps its fresh weights. A new class starts from what the parent does when told no class."""
     own, theirs = split(model)[1], jax.device_get(split(parent.model)[1])
-    table = theirs.pop("labels")["table"] if "labels" in theirs else np.zeros((1, parent.config.model.width), "f")
-    neutral = table[-1] if parent.config.model.label_dropout else table.mean(0)  # "any" is the last row
-    if "labels" in own:
+    old, new = theirs.pop("conditioners", {}), own.get("conditioners", {})
+    table = old.pop("labels")["vectors"]["table"] if "labels" in old else np.zeros((1, parent.config.model.width), "f")
+    neutral = table[-1] if parent.label_names != parent.classes else table.mean(0)  # "any" is the last row
+    if "labels" in new:
         rows = dict(zip(parent.classes, table, strict=False))
-        vectors = [rows.get(name, neutral) for name in classes] + [neutral] * (model.config.label_dropout > 0)
-        theirs["labels"] = {"table": np.array(vectors).reshape(-1, len(neutral))}
+        vectors = np.array([rows.get(name, neutral) for name in model.conditioners["labels"].names])
+        old["labels"] = new["labels"] | {"vectors": {"table": vectors.reshape(-1, len(neutral))}}
     elif parent.config.model.positions == "learned":  # these are added to every token too, so they can carry it
         theirs["positions"]["rows"]["table"] = theirs["positions"]["rows"]["table"] + neutral
+    theirs |= {"conditioners": new | old} if new | old else {}
+    terms = theirs.pop("loss_terms", {})
+    if "loss_terms" in own:
+        theirs["loss_terms"] = {name: terms.get(name, fresh) for name, fresh in own["loss_terms"].items()}
 
-    before, now = vars(parent.config.model), vars(model.config)
-    changes = [f"model.{key} was {before[key]}, now {now[key]}" for key in now if before[key] != now[key]]
+    before, now = parent.config.model.values, model.config.values
+    changes = [f"model.{key} was {before[key]}, now {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
     if parent.image_shape != model.order.image_shape:
         changes.append(f"the image shape was {parent.image_shape}, now {model.order.image_shape}")
     require(

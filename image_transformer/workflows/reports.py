@@ -3,24 +3,24 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
 from image_transformer import hosts
-from image_transformer.config_file import read_toml
 from image_transformer.data.dataset import Split
+from image_transformer.evaluation.held_out import HeldOut
+from image_transformer.evaluation.scores import score
+from image_transformer.evaluation.super_resolution import beside_bicubic
 from image_transformer.files import write_whole
-from image_transformer.measuring.choosing import HeldOut
-from image_transformer.measuring.evaluation import score
-from image_transformer.measuring.upscaling import beside_bicubic
 from image_transformer.messages import show
-from image_transformer.model.small_image import shrink
-from image_transformer.pictures import contact_sheet, file_bits_per_dim
+from image_transformer.pictures import Beside, contact_sheet, file_bits_per_dim
 from image_transformer.plots import plot_progress
-from image_transformer.trained.run import Run, folder_of
-from image_transformer.training.metrics import read_metrics
+from image_transformer.run import Run, folder_of
+from image_transformer.settings import read_toml
+from image_transformer.training.monitoring import read_metrics
 
 
 def report(run: Run, validation: HeldOut) -> None:
@@ -41,7 +41,7 @@ def save_pictures(run: Run, validation: Split) -> None:
 
 
 def curves_figure(paths: Sequence[str | Path]) -> Figure:
-    """Of any runs, also those that are still training or have no checkpoint."""
+    """The runs may be still training, or have no checkpoint."""
     runs = {}
     for path, name in zip(paths, short_names(paths), strict=True):
         folder = folder_of(path)
@@ -56,12 +56,13 @@ def short_names(paths: Sequence[str | Path]) -> list[str]:
 
 
 def first_samples(run: Run, validation: Split) -> Image.Image:
-    if run.config.model.conditioning == "small_image":
-        truths, factor = validation.spread(4)[:]["images"], run.config.model.upscale_factor
-        sources = shrink(truths, factor)
-        return contact_sheet(
-            run.upscale(sources.repeat(4, 0)), [""] * len(truths), beside_bicubic(sources, factor, truths)
-        )
-    if names := run.classes[:10]:
-        return contact_sheet(run.sample(4 * len(names), labels=np.repeat(names, 4)), names)
-    return contact_sheet(run.sample(16))
+    """A row has one real image's conditioning, or one class. With neither there is one block of samples."""
+    if run.conditioners.keys() <= {"labels"}:
+        names = run.classes[:10]
+        return contact_sheet(run.sample(4 * len(names) or 16, labels=np.repeat(names, 4) if names else None), names)
+    truths, given = (examples := validation.spread(4)[:])["images"], run.given(examples)
+    repeated: dict[str, Any] = {keyword: array.repeat(4, 0) for keyword, array in given.items()}
+    if "sources" not in given:
+        return contact_sheet(run.sample(4 * len(truths), **repeated), [""] * len(truths), Beside({}, {"truth": truths}))
+    beside = beside_bicubic(given["sources"], run.conditioners["sources"].upscale_factor, truths)
+    return contact_sheet(run.upscale(**repeated), [""] * len(truths), beside)

@@ -12,11 +12,10 @@ from tabulate import tabulate
 
 from image_transformer import devices, hosts
 from image_transformer.config import Config
-from image_transformer.config_file import replace
-from image_transformer.errors import Diverged, require
 from image_transformer.files import location
-from image_transformer.messages import say
-from image_transformer.trained.run import load
+from image_transformer.messages import Diverged, require, say
+from image_transformer.run import load
+from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
 from image_transformer.workflows.experiment import fit
 from image_transformer.workflows.reports import save_pictures
@@ -24,7 +23,7 @@ from image_transformer.workflows.reports import save_pictures
 
 @dataclass(frozen=True)
 class Trial:
-    """One config under each seed. A run that diverged scores infinity."""
+    """A trial is one config under each seed. A run that diverged scores infinity."""
 
     name: str
     config: Config
@@ -65,7 +64,7 @@ def sweep(
                 if not hosts.from_first((folder.path / "samples.png").exists()):
                     save_pictures(load(folder.path), validation.images)
                 trial.scores.append(min(folder.checkpoints.scores().values()))
-                trial.ends.append(folder.checkpoints.notes(folder.checkpoints.steps()[-1])["tally"])
+                trial.ends.append(folder.checkpoints.notes(folder.checkpoints.steps()[-1])["running_means"])
             except Diverged as error:
                 say(str(error))
                 trial.scores.append(math.inf)

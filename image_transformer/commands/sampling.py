@@ -1,0 +1,141 @@
+"""The commands that sample: sample, complete and upscale."""
+
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import jax
+import numpy as np
+
+import image_transformer as it
+from image_transformer import hosts
+from image_transformer.commands.outputs import require_harmless
+from image_transformer.data.loading import read_images, sizes_in
+from image_transformer.data.source import ImageShape
+from image_transformer.evaluation.super_resolution import beside_bicubic
+from image_transformer.layers.decoding import Sampling
+from image_transformer.messages import counted, progress, require, say
+from image_transformer.model.conditioners import Conditioner
+from image_transformer.pictures import Beside, save_images
+from image_transformer.run import Run, folder_of, load
+
+
+def sample(args: Namespace) -> None:
+    """The sheet has a row for each label at each temperature."""
+    run = load_for(args)
+    chosen = list(args.label or range(len(run.classes)))
+    numbers = labels_for(run, chosen or None, len(chosen))
+    images = run.blank(args.n * max(len(chosen), 1))
+    labels = None if numbers is None else numbers.repeat(args.n)
+    given = from_real_images(run, args.n, len(images)) | {"labels": labels}
+    batches = [
+        run.sample_in_batches(images, 0, Sampling(t, args.top_k, args.top_p), args.seed, args.guidance, **given)
+        for t in args.temperature
+    ]
+    temperatures = [f"temperature {t:g}" for t in args.temperature] if len(batches) > 1 else [""]
+    names = [""] if numbers is None else [run.label_names[number] for number in numbers]
+    rows = [", ".join(filter(None, (name, temperature))) for temperature in temperatures for name in names]
+    classes = None if labels is None else np.tile(labels, len(batches))
+    write(args, run, chain(*batches), len(batches) * len(images), rows if any(rows) else [], classes=classes)
+
+
+def complete(args: Namespace) -> None:
+    run = load_for(args)
+    pictures = np.concatenate([read_at(name, run.image_shape) for name in args.images])
+    labels = labels_for(run, args.label, len(pictures) * args.n)
+    sampling, images = Sampling(args.temperature, args.top_k, args.top_p), pictures.repeat(args.n, 0)
+    batches = run.sample_in_batches(images, args.keep_rows, sampling, args.seed, args.guidance, labels=labels)
+    kept = pictures.copy()
+    kept[:, args.keep_rows :] = 128
+    before = {"kept": kept}
+    for part in filter(is_derived, run.conditioners.values()):
+        say(f"This run is also given the {part.noun}, which is made from the whole picture.")
+    if part := run.conditioners.get("sources"):
+        before["given"] = part.derive(pictures).repeat(part.upscale_factor, 1).repeat(part.upscale_factor, 2)
+    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}), labels)
+
+
+def upscale(args: Namespace) -> None:
+    run = load_for(args)
+    require("sources" in run.conditioners, f"{args.run} is not a super-resolution model.")
+    small_images, known = zip(*(source_and_truth(name, run) for name in args.images), strict=True)
+    sources, factor = np.concatenate(small_images), run.conditioners["sources"].upscale_factor
+    blanks = [np.full((len(small), *run.image_shape), 255, np.uint8) for small in small_images]
+    truths = np.concatenate([blank if truth is None else truth for truth, blank in zip(known, blanks, strict=True)])
+    beside = beside_bicubic(sources, factor, truths if any(truth is not None for truth in known) else None)
+    sampling, count = Sampling(args.temperature, args.top_k, args.top_p), len(sources) * args.n
+    labels = labels_for(run, args.label, count)
+    given = from_real_images(run, args.n, count) | {"labels": labels, "sources": sources.repeat(args.n, 0)}
+    batches = run.sample_in_batches(run.blank(count), 0, sampling, args.seed, args.guidance, **given)
+    write(args, run, batches, count, [""] * len(sources), beside, labels)
+
+
+def load_for(args: Namespace) -> Run:
+    require(args.n >= 1, f"-n must be at least 1, not {args.n}.")
+    require_harmless(args.out, [folder_of(args.run)], getattr(args, "images", ()))
+    run = load(args.run, checkpoint=args.checkpoint)
+    require(run.label_names or args.label is None, "This run is not class-conditional, so it takes no --label.")
+    require(not args.size or len(args.size) <= 2, "--size takes a side, or a height and a width.")
+    return run.resized(args.size[0], args.size[-1]) if args.size else run
+
+
+def labels_for(run: Run, labels: Any, count: int) -> np.ndarray | None:
+    if run.classes and labels is None and run.label_names == run.classes:
+        say("With no --label, the images take the classes in turn.")
+    return run.inputs(run.blank(count), True, labels=labels).get("labels")
+
+
+def is_derived(conditioner: Conditioner) -> bool:
+    return conditioner.default(1, sampling=True) is None
+
+
+def from_real_images(run: Run, columns: int, count: int) -> dict[str, Any]:
+    """An input that no option gives is taken from validation images, one for each column."""
+    parts = {keyword: part for keyword, part in run.conditioners.items() if is_derived(part) and not part.command}
+    if not parts:
+        return {}
+    say(f"The {' and the '.join(part.noun for part in parts.values())} of each column is that of a validation image.")
+    real = it.examples(run, columns, split="validation")
+    return {keyword: real[keyword][np.arange(count) % columns % len(real["images"])] for keyword in parts}
+
+
+def read_at(name: str, shape: ImageShape) -> np.ndarray:
+    return read_images(name, shape[:2], shape[2])
+
+
+def source_and_truth(name: str, run: Run) -> tuple[np.ndarray, np.ndarray | None]:
+    """A picture as large as the model's output is the truth, and is shrunk. A smaller one is the input."""
+    sizes, small = sizes_in(name), run.conditioners["sources"].shape
+    if any(height < run.image_shape[0] or width < run.image_shape[1] for height, width in sizes):
+        return read_at(name, small), None
+    truths = read_at(name, run.image_shape)
+    say(f"{name} is taken as the truth, and shrunk to the model's input size, {small[1]} x {small[0]}.")
+    return run.conditioners["sources"].derive(truths), truths
+
+
+def write(
+    args: Namespace,
+    run: Run,
+    batches: Iterable[np.ndarray],
+    total: int,
+    rows: Sequence[str],
+    beside: Beside | None = None,
+    classes: np.ndarray | None = None,
+) -> None:
+    def images() -> Iterator[np.ndarray]:
+        with progress("Sampling", total) as bar:
+            for batch in batches:
+                bar.update(len(batch))
+                yield from batch
+
+    with hosts.together():
+        sampled = images()
+        try:
+            if hosts.is_first():
+                save_images(args.out, sampled, (total, *run.image_shape), rows, beside, classes)
+        finally:
+            if jax.process_count() > 1:  # each host needs all the others until the last batch
+                deque(sampled, maxlen=0)
+    say(f"Wrote {counted(total, 'image')} from step {run.step:,}, the {run.checkpoint} checkpoint, to {args.out}.")

@@ -1,0 +1,99 @@
+"""The properties without which a likelihood means nothing, checked on any image model."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from image_transformer import devices
+from image_transformer.config import Config
+from image_transformer.data.source import ImageShape
+from image_transformer.layers.decoding import decode
+from image_transformer.messages import require
+from image_transformer.model.image_model import Batch, ImageDecoder, ImageModel
+from image_transformer.run import Run
+from image_transformer.training.weights import abstract_model
+
+MOST_VALUES = 2**18  # of the images that test causality, which is enough for every rank of an 8 x 8 image
+TOLERANCE = 5e-3  # a sharp mixture magnifies float32's rounding to a fifth of this
+
+
+class Checked(NamedTuple):
+    """These are the largest errors that were found, in nats. They are relative for log-probabilities below -1."""
+
+    normalisation: float  # of the logarithm of a distribution's sum
+    likelihood: float  # of a value's bits, against its entry in its distribution
+    decoding: float  # of a distribution with the KV cache, against the forward pass
+
+
+def check(model: Config | Run | ImageModel, image_shape: ImageShape = (8, 8, 3), seed: int = 0) -> Checked:
+    """Check that a model is causal, that its distributions sum to one, and that cached decoding gives the same ones.
+
+    A run or a model is checked with its own weights. A config gets random ones, none of them zero, at `image_shape`.
+    A failure raises UserError, which says what is wrong and where.
+    """
+    random = np.random.default_rng(seed)
+    run = in_float32(model, image_shape, random)
+    image, ranks = random.integers(0, 256, (1, *run.image_shape), np.uint8), run.order
+    given = run.given({"images": image, "labels": np.zeros(1, np.int32)})
+    log_probs = run.log_probs(image, **given)
+
+    def largest(errors: np.ndarray, tolerance: float, fault: str) -> float:
+        row, column, channel = np.unravel_index(errors.argmax(), errors.shape)[1:4]  # NaN counts as the largest
+        where = f"by {errors.max():.2g} nats at row {row}, column {column}, channel {channel}"
+        require(errors.max() <= tolerance, f"The model {fault}: {where}.")
+        return float(errors.max())
+
+    normalisation = largest(
+        np.abs(jax.nn.logsumexp(log_probs, -1)), 1e-4, "has a distribution that does not sum to one"
+    )
+
+    # Each image is changed from one rank on. Only later distributions may move, and they must not move by a bit.
+    cuts = random.permutation(np.unique(ranks))[: max(MOST_VALUES // ranks.size, 8), None, None, None]
+    same = image.repeat(len(cuts), 0)
+    changed = np.where(ranks < cuts, same, same + random.integers(1, 256, same.shape, np.uint8))
+    repeated = {keyword: array.repeat(len(cuts), 0) for keyword, array in given.items()}
+    moved = difference(run.log_probs(changed, **repeated), run.log_probs(same, **repeated)).max(-1)
+    largest(moved * (ranks <= cuts), 0, "is not causal. A value moves its own distribution or an earlier one")
+
+    own = np.take_along_axis(log_probs, image[..., None], -1)[..., 0]
+    claimed = -np.log(2) * run.bits(image, **given)
+    likelihood = largest(difference(claimed, own), TOLERANCE, "has a log_likelihood that differs from its log_probs")
+    decoded = np.asarray(run.on_one_device(decoded_log_probs)({"images": image, **given}))
+    decoding = largest(difference(decoded, log_probs), TOLERANCE, "decodes with its KV cache unlike its forward pass")
+    return Checked(normalisation, likelihood, decoding)
+
+
+def in_float32(model: Config | Run | ImageModel, shape: ImageShape, random: np.random.Generator) -> Run:
+    """The model as a run whose rounding is fine enough for the checks."""
+    devices.use_cores()
+    run = Run(model, Config(model=model.config)) if isinstance(model, ImageModel) else model
+    if isinstance(run, Run):
+        config, kind, shape, classes = run.config, type(run.model), run.image_shape, run.classes
+    else:
+        config, kind, classes = run, ImageModel, ("a", "b")
+    graph, shapes = abstract_model(lambda rngs: kind(config.model.replace(precision="float32"), shape, rngs, classes))
+
+    def noise(like: Array) -> Array:
+        return jnp.asarray(random.normal(0, config.model.width**-0.5, like.shape), like.dtype)
+
+    return Run(nnx.merge(graph, run.weights if isinstance(run, Run) else jax.tree.map(noise, shapes)), config)
+
+
+def difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    first, second = first.clip(-1e4), second.clip(-1e4)  # a value may be impossible under both
+    return np.abs(first - second) / np.abs(second).clip(1)
+
+
+def decoded_log_probs(model: ImageModel, batch: Batch) -> Array:
+    """The distributions that the decoding loop has, when it is made to choose the images' own values."""
+    tokens = model.order.to_tokens(batch["images"]).astype(jnp.int32)
+
+    def keep(seen: Array, log_probs: Array, positions: Array, channel: int) -> tuple[Array, Array]:
+        return seen.at[:, positions, channel].set(log_probs), tokens[:, positions, channel]
+
+    seen = jnp.zeros((len(tokens), tokens.shape[1] + 1, tokens.shape[2], 256))  # unused lanes land in the spare row
+    return model.order.to_images(decode(ImageDecoder(model, batch), len(tokens), keep, seen)[0][:, :-1])

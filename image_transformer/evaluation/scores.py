@@ -1,0 +1,187 @@
+"""A run's bits/dim on held-out images, alone or beside other runs'."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+from image_transformer.data.dataset import Split
+from image_transformer.evaluation.held_out import HeldOut, held_out
+from image_transformer.evaluation.proof import Proof, prove
+from image_transformer.evaluation.super_resolution import Quality, bicubic, quality
+from image_transformer.messages import counted, progress, require, require_library
+from image_transformer.run import Run
+from image_transformer.settings import UPSCALING_TEMPERATURE, settings_of
+from image_transformer.training.batches import Arrays
+
+
+@dataclass(frozen=True)
+class Upscaling:
+    images: int
+    temperature: float
+    model: Quality
+    bicubic: Quality
+
+
+@dataclass(frozen=True)
+class Score:
+    bits_per_dim: float
+    standard_error: float | None  # of the mean over images; a single picture has none
+    images: int
+    data: str
+    split: str
+    step: int
+    checkpoint: str  # "best" on validation, "latest", both, or "earlier"
+    given: str | None = None  # what the model was told of each image, such as its "class"
+    augmented: bool = False  # in training
+    upscaling: Upscaling | None = None
+    proof: Proof | None = None
+    pictures: int | None = None  # that the images were cut from, if they are patches
+
+    def __str__(self) -> str:
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
+        given = f", given the {self.given}," if self.given else ""
+        scored = counted(self.images, "image")
+        if self.pictures:
+            scored = f"{counted(self.images, 'patch', 'patches')} of {counted(self.pictures, 'picture')}"
+        text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {scored}"
+        text += f" ({self.data}, split {self.split}), at step {self.step:,}, the {self.checkpoint} checkpoint"
+        text += ", trained with augmentation" * self.augmented
+        if up := self.upscaling:
+            text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
+            text += f"\nBicubic on the same: {up.bicubic}"
+        return f"{text}\n{self.proof}" if self.proof else text
+
+
+def evaluate(
+    run: Run,
+    data: str | Path | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    upscale_images: int = 256,
+    temperature: float = UPSCALING_TEMPERATURE,
+    unconditional: bool = False,
+    prove_images: int | None = None,
+) -> Score:
+    """Measure exact bits/dim on a split, or on its first `limit` images.
+
+    The default is the test split of the run's own data. Other data is brought to the run's image shape; if it
+    has no splits, all of it is scored. Images that the run was trained on are left out, except from "train" and "all".
+    A super-resolution run also upscales some images at `temperature`. The first `prove_images` are also compressed.
+    """
+    require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
+    require(prove_images is None or prove_images >= 1, f"--prove needs at least 1 image, not {prove_images}.")
+    upscales = "sources" in run.conditioners and upscale_images
+    if upscales:
+        require_library("skimage.metrics", "scikit-image", "SSIM")
+    if prove_images:
+        require_library("constriction", "constriction", "--prove")
+    chosen = held_out(run, data, split, limit, unconditional)
+    result, images = score(run, chosen, batch_size), chosen.images
+    if upscales:
+        result = replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:], temperature))
+    if prove_images:
+        first = images[:prove_images]
+        result = replace(result, proof=prove(run, first["images"], **run.given(first)))
+    return result
+
+
+def score(run: Run, chosen: HeldOut, batch_size: int | None = None) -> Score:
+    source, split, images = chosen
+    each = bits_of_each(run, images, batch_size)
+    what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
+    pictures = len(np.unique(images.hashes)) if images.patches else None
+    return Score(float(each.mean()), standard_error(each, images.hashes), *what, pictures=pictures)
+
+
+def bits_of_each(run: Run, images: Split, batch_size: int | None = None) -> np.ndarray:
+    """Each image's bits/dim."""
+    means = []
+    with progress("Scoring", len(images)) as bar:
+        for bits in run.bits_in_batches(images.__getitem__, len(images), batch_size):
+            means.append(bits.mean((1, 2, 3), dtype=np.float64))
+            bar.update(len(bits))
+    return np.concatenate(means)
+
+
+def given_to(run: Run, images: Split) -> str | None:
+    nouns = [part.noun for keyword, part in run.conditioners.items() if keyword != "labels" or images.classes]
+    return " and the ".join(nouns) or None
+
+
+def standard_error(each: np.ndarray, hashes: np.ndarray) -> float | None:
+    """The error of the mean. A picture's patches and copies share a hash, and are not independent."""
+    pictures = np.bincount(np.unique(hashes, return_inverse=True)[1], each - each.mean())
+    return float(pictures.std(ddof=1)) * math.sqrt(len(pictures)) / len(each) if len(pictures) > 1 else None
+
+
+def upscaling(run: Run, examples: Arrays, temperature: float) -> Upscaling:
+    truths, given = examples["images"], run.given(examples)
+    sources, factor = given["sources"], run.conditioners["sources"].upscale_factor
+    results = run.upscale(temperature=temperature, **given), bicubic(sources, factor)  # type: ignore[arg-type]
+    return Upscaling(len(truths), temperature, *(quality(result, truths, sources) for result in results))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A comparison prints as a table, the best run first."""
+
+    runs: dict[str, Run]
+    each: dict[str, np.ndarray]  # every image's bits/dim, by run
+    given: dict[str, str | None]  # what each run was told of an image
+    hashes: np.ndarray  # of the images
+    counted: str  # such as "40 patches"
+
+    def table(self, style: str = "simple") -> str:
+        settings = {name: settings_of(run.config) for name, run in self.runs.items()}
+        ranked = sorted(self.each, key=lambda name: self.each[name].mean())
+        keys = dict.fromkeys(key for values in settings.values() for key in values)
+        differing = [key for key in keys if len({values.get(key) for values in settings.values()}) > 1]
+        rows = []
+        for name in ranked:
+            run, each = self.runs[name], self.each[name]
+            notes = [f"given the {told}" for told in [self.given[name]] if told] + ["augmented"] * run.augmented
+            title = f"{name} ({', '.join(notes)})" if notes else name
+            # Images differ far more than runs do, so the paired difference has a much smaller error than either score.
+            gap = "" if name == ranked[0] else "+" + self.with_error(each - self.each[ranked[0]])
+            values = (str(settings[name].get(key, "")) for key in differing)
+            rows.append([title, self.with_error(each), gap, f"{run.step:,}", *values])
+        headings = ["Run", f"Bits/dim on {self.counted}", "Paired difference", "Step", *differing]
+        return tabulate(rows, headings, style, disable_numparse=True)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return str(self.table("html"))
+
+    def with_error(self, each: np.ndarray) -> str:
+        error = standard_error(each, self.hashes)
+        return f"{each.mean():.4f}" + ("" if error is None else f" ± {error:.4f}")
+
+
+def compare(
+    runs: Mapping[str, Run], data: str | Path | None = None, split: str | None = "validation", limit: int | None = None
+) -> Comparison:
+    """Score named runs on the same images: by default the validation split, since comparing is choosing."""
+    require(runs, "There are no runs to compare.")
+    require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
+    picked = {name: held_out(run, data, split).images for name, run in runs.items()}
+    shared = reduce(np.intersect1d, [own.identities for own in picked.values()])  # each leaves out what it has seen
+    picked = {name: own.subset(np.isin(own.identities, shared)).subset(slice(limit)) for name, own in picked.items()}
+    (first, images), *others = picked.items()
+    for name, other in others:
+        require(
+            len(shared)
+            and np.array_equal(images.identities, other.identities)
+            and np.array_equal(images[:1]["images"], other[:1]["images"]),
+            f"{first} and {name} would be scored on different images. Name `data` for runs of one shape and data.fit.",
+        )
+    each = {name: bits_of_each(run, picked[name]) for name, run in runs.items()}
+    given = {name: given_to(run, picked[name]) for name, run in runs.items()}
+    return Comparison(dict(runs), each, given, images.hashes, images.counted())

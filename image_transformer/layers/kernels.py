@@ -1,0 +1,242 @@
+"""Ways to compute attention: dense, blocked for local patterns on any device, and fused by cuDNN.
+
+Keys and values may have fewer heads than queries, each shared by a group of query heads (GQA).
+"""
+
+from functools import cache, partial
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+from image_transformer import devices
+from image_transformer.layers.patterns import Blocks1D, Pattern, Window, checked_mask
+
+Queries = Float[Array, "*batch queries heads head_dim"]
+Keys = Float[Array, "*batch keys kv_heads head_dim"]
+Values = Float[Array, "*batch keys kv_heads value_dim"]
+Attended = Float[Array, "*batch queries heads value_dim"]
+
+RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
+CPU_SCORE_BYTES = 2**22  # what stays in a CPU's cache
+LARGEST_CUDNN_HEAD = 128
+Implementation = Literal["cudnn", "xla"]  # the second computes the same on any device, for tests
+
+
+def dense_attention(queries: Queries, keys: Keys, values: Values, mask: ArrayLike | None) -> Attended:
+    """The plain formula: every query against every key, under a mask of [..., queries or 1, keys]."""
+    return heads_first_attention(queries, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), mask)
+
+
+def heads_first_attention(
+    queries: Queries, keys: Array, values: Array, mask: ArrayLike | None, bias: Array | None = None
+) -> Attended:
+    """The same for keys and values of [..., kv_heads, keys, dim], or the KV cache's [batch * kv_heads, keys, dim].
+
+    `bias`, [batch, heads, queries, keys], is added to the products before they are scaled.
+    """
+    *batch, length, heads, head_dim = queries.shape
+    # The queries of the heads that share a key head go through one product.
+    stacked = queries.swapaxes(-2, -3).reshape(*keys.shape[:-2], -1, head_dim) * head_dim**-0.5
+    added = jnp.zeros(()) if bias is None else bias.reshape(*stacked.shape[:-1], -1) * head_dim**-0.5
+    if mask is not None:  # its bias is finite, so that rows of padding, which see nothing, hold no NaN
+        hidden = jnp.where(mask, 0, -1e30)[..., None, :, :]
+        added += jnp.tile(hidden, (stacked.shape[-2] // length, 1)) if hidden.shape[-2] == length else hidden
+    added = jnp.broadcast_to(added.astype(jnp.float32), (*stacked.shape[:-1], keys.shape[-2]))
+    return attend(stacked, keys, values, added).reshape(*batch, heads, length, -1).swapaxes(-2, -3)
+
+
+def attention_and_weights(queries: Array, keys: Array, values: Array, bias: Array) -> tuple[Array, Array]:
+    """softmax(queries keys^T + bias) values, and that softmax. The tokens are on the last axis but one."""
+    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(scores + bias).astype(values.dtype)
+    return weights @ values, weights
+
+
+@jax.custom_vjp
+def attend(queries: Array, keys: Array, values: Array, bias: Array) -> Array:
+    return attention_and_weights(queries, keys, values, bias)[0]
+
+
+def attend_forward(queries: Array, keys: Array, values: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
+    result, weights = attention_and_weights(queries, keys, values, bias)
+    return result, (queries, keys, values, weights, result)
+
+
+def attend_backward(saved: tuple[Array, ...], d_result: Array) -> tuple[Array, ...]:
+    """By hand, since autodiff transposes and sums the large [queries, keys] arrays where the small ones will do."""
+    queries, keys, values, weights, result = saved
+    d_weights = jnp.einsum("...qd,...kd->...qk", d_result, values)
+    d_scores = weights * (d_weights - (d_result * result).sum(-1, keepdims=True))
+    return d_scores @ keys, (queries.mT @ d_scores).mT, (d_result.mT @ weights).mT, d_scores.astype(jnp.float32)
+
+
+attend.defvjp(attend_forward, attend_backward)
+
+
+def fit_at_once(scores: int) -> bool:
+    """Whether to compute this many scores together. An accelerator pays for each launch, so it does if it can."""
+    return 4 * scores <= (CPU_SCORE_BYTES if devices.platform() == "cpu" else devices.spare_bytes())
+
+
+def blocked_attention(queries: Queries, keys: Keys, values: Values, pattern: Pattern | None) -> Attended:
+    """Each tile of queries attends to only the keys that the pattern lets it see."""
+    if pattern is None:
+        return dense_attention(queries, keys, values, None)
+    length, heads = queries.shape[1:3]
+    if length <= pattern.tile:
+        return dense_attention(queries, keys, values, pattern.visible(np.arange(length)[:, None], np.arange(length)))
+    queries, keys, values, mask = in_tiles(queries, keys, values, pattern)
+    if fit_at_once(mask.size * heads * len(queries)):
+        return join(dense_attention(queries, keys, values, mask), length)
+    # A tile at a time, with its scores computed again for the gradient, so that only one tile's are held.
+    one_tile = jax.checkpoint(lambda tile: dense_attention(*tile))
+    tiles = (*(x.swapaxes(0, 1) for x in (queries, keys, values)), mask)
+    return join(jax.lax.map(one_tile, tiles).swapaxes(0, 1), length)
+
+
+def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tuple[Array, Array, Array, np.ndarray]:
+    """Each as [batch, tiles, tokens, heads, head_dim], and the mask, [tiles, queries, keys]."""
+    length = queries.shape[1]
+    mask = tiling(pattern, length).mask
+    # A scatter is slow on an accelerator, and rough in bfloat16. A CPU trains a tenth faster with it.
+    gather = gathered if devices.platform() == "cpu" else gathered_both_ways
+    return cut(queries, mask.shape[1]), gather(keys, pattern, length), gather(values, pattern, length), mask
+
+
+def gathered(x: Array, pattern: Pattern, length: int) -> Array:
+    """The keys or values that each tile sees. Its gradient is a scatter."""
+    seen = tiling(pattern, length).runs
+    return cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:])
+
+
+def gathered_backward(pattern: Pattern, length: int, _: None, gradient: Array) -> tuple[Array]:
+    """The same gradient as a gather: each run of keys sums its copies."""
+    copies, runs = copies_of_runs(pattern, length), gradient.reshape(len(gradient), -1, RUN, *gradient.shape[-2:])
+    return (join(jnp.where(copies[..., None, None, None] < 0, 0, runs[:, copies]).sum(1), length),)
+
+
+gathered_both_ways = jax.custom_vjp(gathered, nondiff_argnums=(1, 2))
+gathered_both_ways.defvjp(lambda x, pattern, length: (gathered(x, pattern, length), None), gathered_backward)
+
+
+@cache
+def copies_of_runs(pattern: Pattern, length: int) -> np.ndarray:
+    """Where each run of keys is among those of all tiles, [copies, runs], or -1. Padding is no copy."""
+    seen, mask = tiling(pattern, length)
+    places: list[list[int]] = [[] for _ in range(0, length, RUN)]
+    for place in np.flatnonzero(mask.reshape(*mask.shape[:2], -1, RUN).any((1, 3))):
+        places[seen.flat[place]].append(place)
+    return np.array(list(zip_longest(*places, fillvalue=-1)))
+
+
+class Tiling(NamedTuple):
+    runs: Int[np.ndarray, "tiles runs"]  # of keys, that each tile of queries sees
+    mask: Bool[np.ndarray, "tiles queries keys"]
+
+
+@cache
+def tiling(pattern: Pattern, length: int) -> Tiling:
+    tile = min(pattern.tile, length)
+    tile += tile % 2  # cuDNN's masks must have even sides
+    seen, masks = [], []
+    for start in range(0, length, tile):
+        queries = np.arange(start, start + tile).clip(max=length - 1)
+        runs = np.arange(max(start - pattern.lookback, 0) // RUN, queries[-1] // RUN + 1)
+        keys = runs[:, None] * RUN + np.arange(RUN)
+        mask = checked_mask(pattern, queries[:, None, None], keys.clip(max=length - 1)) & (keys < length)
+        needed = mask.any((0, 2))
+        seen.append(runs[needed])
+        masks.append(mask[:, needed].reshape(tile, -1))
+    most = max(map(len, seen))
+    return Tiling(
+        np.stack([np.pad(runs, (0, most - len(runs))) for runs in seen]),
+        np.stack([np.pad(mask, ((0, 0), (0, most * RUN - mask.shape[1]))) for mask in masks]),
+    )
+
+
+def cut(x: Array, size: int, multiple: int = 1) -> Array:
+    """[batch, tokens, heads, head_dim] as [batch, blocks, size, heads, head_dim], padded at the end."""
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (size * multiple)), (0, 0), (0, 0)))
+    return padded.reshape(len(x), -1, size, *x.shape[2:])
+
+
+def join(blocks: Array, length: int) -> Array:
+    return blocks.reshape(len(blocks), -1, *blocks.shape[-2:])[:, :length]
+
+
+def cudnn_attention(
+    queries: Queries, keys: Keys, values: Values, pattern: Pattern | None, implementation: Implementation = "cudnn"
+) -> Attended:
+    """Flash attention. cuDNN skips hidden keys only in causal and sliding masks, so those are used where exact."""
+    (batch, length, heads), fused = queries.shape[:3], partial(padded_attention, implementation=implementation)
+    if pattern is None:
+        return fused(queries, keys, values)
+    rule = type(pattern).visible  # a subclass with a mask of its own must not take its parent's short cut
+    if rule in (Window.visible, Blocks1D.visible) and pattern.visible(length - 1, 0):
+        return fused(queries, keys, values, causal=True)
+    if isinstance(pattern, Window) and rule is Window.visible:
+        return fused(queries, keys, values, causal=True, window=(pattern.size - 1, 0))
+    if not isinstance(pattern, Blocks1D) or rule is not Blocks1D.visible:
+        # Tiles pose as the batch, and the batch as more heads, so that each tile's mask is held once.
+        *tiles, mask = in_tiles(queries, keys, values, pattern)
+        swapped = (jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1, x.shape[-1]) for x in tiles)
+        attended = fused(*swapped, mask=mask)
+        return join(jnp.moveaxis(attended.reshape(*attended.shape[:2], batch, heads, -1), 2, 0), length)
+
+    def within_pairs(*inputs: Array) -> Array:  # [batch, pairs, 2, block, heads, head_dim]
+        attended = fused(*(x.reshape(-1, 2 * pattern.length, *x.shape[-2:]) for x in inputs), causal=True)
+        return attended.reshape(batch, -1, 2, pattern.length, *attended.shape[-2:])
+
+    # The second block of a causal pair sees just what it should. Pairs (0 1) (2 3) give the odd blocks, and
+    # pairs (1 2) (3 4) the even ones.
+    blocks = [cut(x, pattern.length, multiple=2) for x in (queries, keys, values)]
+    aligned, shifted = within_pairs(*blocks), within_pairs(*(x[:, 1:-1] for x in blocks))
+    even = jnp.concatenate([aligned[:, :1, 0], shifted[:, :, 1]], 1)
+    return join(jnp.stack([even, aligned[:, :, 1]], 2), length)
+
+
+def safe_length(length: int) -> int:
+    """JAX gives cuDNN's gradient only for even lengths.
+
+    On Hopper that gradient can be NaN at 64 keys more than a multiple of 128 (NVIDIA/cudnn-frontend, pull 628).
+    """
+    even = length + length % 2
+    return even + 64 * (even % 128 == 64)
+
+
+def padded_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    implementation: Implementation,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    mask: np.ndarray | None = None,  # [batch, queries, keys], for an even number of queries
+) -> Array:
+    """One call of cuDNN, with zeros added up to shapes that it takes: safe lengths, and one head_dim in eights."""
+    (length, count), head_dim = (queries.shape[1], keys.shape[1]), queries.shape[-1]
+    columns = safe_length(count)
+    rows = columns if causal else length + length % 2
+    unmasked_padding = mask is None and not causal and columns > count
+
+    def padded(x: Array, tokens: int) -> Array:
+        return jnp.pad(x, ((0, 0), (0, tokens - x.shape[1]), (0, 0), (0, head_dim + -head_dim % 8 - x.shape[-1])))
+
+    attended = jax.nn.dot_product_attention(
+        padded(queries, rows),
+        padded(keys, columns),
+        padded(values, columns),
+        mask=None if mask is None else np.pad(mask, ((0, 0), (0, 0), (0, columns - count)))[:, None],
+        key_value_seq_lengths=jnp.full(len(keys), count, jnp.int32) if unmasked_padding else None,
+        scale=head_dim**-0.5,
+        is_causal=causal,
+        local_window_size=window,
+        implementation=implementation,
+    )
+    return attended[:, :length, :, : values.shape[-1]]

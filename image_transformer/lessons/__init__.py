@@ -1,1 +1,0 @@
-"""Attention from first principles: the workings of the notebook of that name."""

@@ -1,0 +1,282 @@
+"""Conditioners: what a model is given besides the earlier pixels, such as the class or a low-resolution image."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int, Key
+
+from image_transformer.data.source import ImageShape
+from image_transformer.layers.decoding import Tokens
+from image_transformer.layers.patterns import Layout, StepPositions, rows
+from image_transformer.layers.primitives import DropoutKey, Hidden, linear
+from image_transformer.layers.transformer import Transformer
+from image_transformer.messages import UserError, counted, require
+from image_transformer.model.embeddings import CellValues, Guess, LearnedVectors, PositionEncoding, differences
+from image_transformer.model.orders import AnyArray, Order
+from image_transformer.settings import Fraction, Part, Range, nearest
+
+Images = Int[Array, "batch height width channels"]
+ANY = "any"
+AROUND = np.indices((3, 3)).reshape(2, -1).T - 1
+CHANNEL_ORDERS = np.array(list(permutations(range(3))))  # the first changes nothing
+
+
+class Conditioner(Part, nnx.Module):
+    """A conditioner owns one input: how it is made from an image, how a user's is checked, and what it adds.
+
+    A kind overrides `derive` and `__call__`. Its input has the kind's name as its keyword in the calls of a run.
+    """
+
+    command: ClassVar[str] = ""  # that reads the input from files; without one, `sample` takes it from real images
+    guides = False  # whether `null` differs from the input, as classifier-free guidance needs
+    memory_length = 0  # how many tokens `memory` gives
+    encoded_size = 0  # about how many numbers `encode` gives for an image, which bounds a sampling batch
+
+    def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None: ...
+
+    @property
+    def keyword(self) -> str:
+        return self.name
+
+    @property
+    def noun(self) -> str:
+        """What a score says that the model was given."""
+        return self.name.replace("_", " ")
+
+    @classmethod
+    def cross_attends(cls) -> bool:
+        return False
+
+    def derive(self, images: Images) -> Array:
+        """The input that belongs to each image."""
+        raise NotImplementedError
+
+    def default(self, count: int, sampling: bool) -> np.ndarray | None:
+        """The input to use where a user gives none, or None to derive it from the images."""
+        return None
+
+    def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
+        """A user's input for `count` images, which must be like what `derive` gives."""
+        like = jax.eval_shape(self.derive, jax.ShapeDtypeStruct((count, *image_shape), np.uint8))
+        given = np.asarray(given)
+        fits = given.shape[1:] == like.shape[1:] and np.can_cast(given.dtype, like.dtype, "same_kind")
+        require(
+            fits and given.ndim and np.array_equal(given.astype(like.dtype), given) | (like.dtype.kind == "f"),
+            f"This run takes {like.dtype} {self.keyword} of shape [{', '.join(['N', *map(str, like.shape[1:])])}], "
+            f"not {given.dtype} of shape {list(given.shape)}.",
+        )
+        require(len(given) == count, f"Give {counted(count, self.noun)}, not {len(given):,}.")
+        require(np.isfinite(given).all(), f"Not every {self.noun} is finite.")
+        return given.astype(like.dtype, copy=False)
+
+    def null(self, given: Array) -> Array:
+        """The input that tells the model nothing."""
+        return given
+
+    def encode(self, given: Array, key: DropoutKey) -> Any:
+        """This is computed once for each image, and handed to `memory` and `__call__`."""
+        return given
+
+    def memory(self, encoded: Any) -> Hidden | None:
+        """The tokens that every layer's cross-attention reads, if the kind `cross_attends`."""
+        return None
+
+    def __call__(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array | None:
+        """What is added to the inputs of the tokens at `positions`, [batch, tokens or 1, width]."""
+        raise NotImplementedError
+
+
+class ClassLabel(Conditioner, name="class"):
+    """A learned vector for the label is added to every token. Label dropout trains one more label, "any"."""
+
+    keyword = "labels"
+    label_dropout: Fraction = 0.0
+
+    def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
+        self.classes, self.guides = tuple(classes), self.label_dropout > 0
+        self.names = self.classes + (ANY,) * self.guides  # so label -1, which is none, reads as "any" too
+        self.vectors = LearnedVectors(config, len(self.names), rngs)
+
+    def default(self, count: int, sampling: bool) -> np.ndarray:
+        require(self.guides or sampling, "This run is class-conditional, so it needs labels.")
+        return np.full(count, len(self.classes), np.int32) if self.guides else np.arange(count) % len(self.classes)
+
+    def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
+        """There is one label for all the images or one for each. Text is a name before it is a number."""
+        given, names = given if isinstance(given, np.ndarray) else np.array(given, object), self.names
+        require(given.shape in ((), (1,), (count,)), f"Give one label or {count:,}, not an array of {[*given.shape]}.")
+        places = {name: number for number, name in reversed(list(enumerate(names)))}
+
+        def number(label: object) -> int:
+            if isinstance(label, str) and label in places:
+                return places[label]
+            if str(label).isdecimal() and int(str(label)) < len(names):
+                return int(str(label))
+            raise UserError(
+                f"The model has no class {label!r}. Use a number from 0 to {len(names) - 1}, "
+                f"or a name such as {nearest(label, names)!r}."
+            )
+
+        if given.dtype.kind in "iu" and ((given >= 0) & (given < len(names))).all():  # there may be millions
+            return np.broadcast_to(given.astype(np.int32), count)
+        return np.broadcast_to(np.array([number(label) for label in given.ravel().tolist()], np.int32), count)
+
+    def null(self, given: Array) -> Array:
+        return jnp.full_like(given, len(self.classes)) if self.guides else given
+
+    def encode(self, given: Int[Array, " batch"], key: DropoutKey) -> Float[Array, "batch width"]:
+        if key is not None and self.guides:
+            given = jnp.where(jax.vmap(jax.random.uniform)(key) < self.label_dropout, self.null(given), given)
+        return self.vectors(given)
+
+    def __call__(self, encoded: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array:
+        return encoded[:, None]
+
+
+class LowResolution(Conditioner, name="small_image"):
+    """Super-resolution sees the low-resolution image through an encoder, directly, or both."""
+
+    keyword, command = "sources", "upscale"
+    upscale_factor: Annotated[int, Range(2)] = 4
+    encoder_layers: Annotated[int, Range(0)] = 0
+
+    def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
+        (height, width, channels), factor = order.image_shape, self.upscale_factor
+        require(
+            height % factor == 0 and width % factor == 0,
+            f"model.upscale_factor ({factor}) must divide both sides of the images, {width} x {height}.",
+        )
+        self.shape, direct = (height // factor, width // factor, channels), self.is_direct(config)
+        self.encoder = Encoder(config, self.shape, self.encoder_layers, rngs) if self.encoder_layers else None
+        self.surroundings = Surroundings(config, order, factor, rngs) if direct else None
+        self.memory_length = len(self.encoder.order) if self.encoder else 0
+        self.encoded_size = 2 * len(AROUND) * height * width * channels * direct
+
+    @staticmethod
+    def is_direct(config: Any) -> bool:
+        return not (config.part("embedding").reads_previous or config.part("embedding").subpixels)
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        require(
+            cls.encoder_layers or cls.is_direct(config),
+            "This embedding sees the low-resolution image only through an encoder. Set model.encoder_layers.",
+        )
+
+    @classmethod
+    def cross_attends(cls) -> bool:
+        return cls.encoder_layers > 0
+
+    def derive(self, images: Any) -> Any:
+        return shrink(images, self.upscale_factor)
+
+    def encode(self, given: Images, key: DropoutKey) -> tuple[Array | None, Array | None]:
+        levels = self.surroundings.levels(given) if self.surroundings else None
+        return self.encoder(given, key) if self.encoder else None, levels
+
+    def memory(self, encoded: Any) -> Hidden | None:
+        return encoded[0]
+
+    def __call__(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden | None:
+        return self.surroundings(encoded[1], tokens, guess, positions) if self.surroundings else None
+
+
+def area_sums(images: AnyArray, factor: int) -> AnyArray:
+    count, height, width, channels = images.shape
+    squares = images.astype(np.int32).reshape(count, height // factor, factor, width // factor, factor, channels)
+    return squares.sum((2, 4))
+
+
+def shrink(images: AnyArray, factor: int) -> AnyArray:
+    """Area down-sampling makes the training pairs: it takes the rounded mean of each square."""
+    return ((2 * area_sums(images, factor) + factor**2) // (2 * factor**2)).astype(np.uint8)
+
+
+class Encoder(nnx.Module):
+    """In the paper's encoder, every cell of the low-resolution image attends to every other."""
+
+    def __init__(self, config: Any, shape: ImageShape, layers: int, rngs: nnx.Rngs) -> None:
+        self.order = order = config.part("order")(shape, config.part("embedding").subpixels)
+        self.layout = Layout((None,) * layers, order.coordinates, order.neighbours(order.adjacent()))
+        self.values = CellValues(config, order, rngs)
+        self.positions = PositionEncoding(config, "none" if config.positions == "none" else "sinusoidal", order, rngs)
+        self.transformer = Transformer(config, self.layout, rngs)
+
+    def __call__(self, sources: Images, key: DropoutKey) -> Float[Array, "batch tokens features"]:
+        tokens = self.order.to_tokens(sources).astype(jnp.int32)
+        x = self.values(tokens, jnp.arange(len(self.order))) + self.positions(None)
+        return self.transformer(x, self.layout, key=key)[0]
+
+
+class Surroundings(nnx.Module):
+    """The fast recipe shows each pixel the low-resolution image around it, as differences from the embedding's guess.
+
+    That includes the mean that the rest of the pixel's square needs in order to shrink back to the input.
+    """
+
+    def __init__(self, config: Any, order: Order, factor: int, rngs: nnx.Rngs) -> None:
+        self.order, self.factor = order, factor
+        self.input = linear(config, 2 * (2 * len(AROUND) + 1) * order.token_channels, config.width, rngs)
+        self.place_in_square = LearnedVectors(config, factor**2, rngs)
+
+    def levels(self, sources: Images) -> Float[Array, "batch length 18 channels"]:
+        """Each token's 3 x 3 pixels of the low-resolution image, then 3 x 3 of its cubic enlargement."""
+        small = sources.astype(jnp.float32)
+        enlarged = jax.image.resize(small, (len(small), *self.order.image_shape), "cubic")
+
+        def around(images: Array, centres: np.ndarray) -> Array:
+            places = np.clip(centres[:, None] + AROUND, 0, np.array(images.shape[1:3]) - 1)
+            return images[:, places[..., 0], places[..., 1]]
+
+        coordinates = self.order.coordinates
+        return jnp.concatenate([around(small, coordinates // self.factor), around(enlarged, coordinates)], 2)
+
+    def __call__(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden:
+        area, within = self.factor**2, self.order.coordinates % self.factor
+        square = np.indices((self.factor, self.factor)).reshape(2, -1).T - within[:, None]  # [tokens, area, 2]
+        earlier = rows(self.order.neighbours(square), positions)
+        known = earlier[..., None] >= 0
+        levels = levels if positions is None else levels[:, positions]
+        own = levels[:, :, len(AROUND) // 2]
+        needed = (area * own - (tokens[:, earlier] * known).sum(2)) / (area - known.sum(1))
+
+        relative = jnp.concatenate([levels, needed.clip(0, 255)[:, :, None]], 2) - guess[:, :, None]
+        x = self.input(jnp.concatenate(differences(relative.reshape(*guess.shape[:2], -1)), -1))
+        return x + self.place_in_square(rows(within @ [self.factor, 1], positions))
+
+
+class Augmentation(nnx.Module):
+    """Conditioned augmentation (Jun et al. 2020) trains on transformed images, and tells the model how.
+
+    Untouched images get a vector of zeros, so scoring and sampling need not know of this at all.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self.share, self.table = config.augmentation, nnx.Param(jnp.zeros((2 + len(CHANNEL_ORDERS), config.width)))
+
+    def __call__(self, images: Images, key: Key[Array, " batch"]) -> tuple[Images, Float[Array, "batch features"]]:
+        images, traits = jax.vmap(transform, (0, 0, None))(images, key, self.share)
+        return images, traits @ self.table[...]
+
+
+def transform(image: Array, key: Array, share: float) -> tuple[Array, Array]:
+    """Perhaps mirror, flip, transpose and recolour one image. The first three make up every quarter turn.
+
+    Also gives which were applied, all false for the image as it was.
+    """
+    (height, width, channels), (chosen, *draws, colours) = image.shape, jax.random.uniform(key, (5,))
+    mirror, flip, transpose = (jnp.array(draws) < 0.5) & (chosen < share) & np.array([True, True, height == width])
+    order = jnp.where((chosen < share) & (channels == 3), (colours * len(CHANNEL_ORDERS)).astype(int), 0)
+    image = jnp.where(mirror, image[:, ::-1], image)
+    image = jnp.where(flip, image[::-1], image)
+    if height == width:
+        image = jnp.where(transpose, image.swapaxes(0, 1), image)
+    if channels == 3:
+        image = image[..., jnp.asarray(CHANNEL_ORDERS)[order]]
+    return image, jnp.append(jnp.array([mirror, flip, transpose]), order == np.arange(1, len(CHANNEL_ORDERS)))

@@ -1,0 +1,93 @@
+"""Attention patterns on an image: which earlier tokens each token attends to."""
+
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+
+from image_transformer.layers.patterns import Blocks1D, Positions, Window
+from image_transformer.messages import require
+from image_transformer.model.orders import Blocks, Order
+from image_transformer.settings import Count, Part, Range
+
+
+class AttentionPattern(Part):
+    """A pattern is a mask over positions in the order. A kind overrides `visible`, and perhaps `lookback`."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        """Whether the query attends to the key. It must see itself, and no later key."""
+        raise NotImplementedError
+
+    @cached_property
+    def lookback(self) -> int:
+        """The farthest that any key lies before its query. The shorter it is, the smaller the KV cache."""
+        return len(self.order) - 1
+
+    @cached_property
+    def tile(self) -> int:
+        """How many queries the blocked kernel takes together."""
+        return 16
+
+
+class Full(Window, AttentionPattern, name="full"):
+    """A token attends to all earlier ones."""
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(len(order))
+
+
+class RowWindow(Window, AttentionPattern, name="window"):
+    """A sliding window holds the last few rows' worth of steps, so it reaches as far up at any width."""
+
+    window_rows: Count = 1
+
+    def __init__(self, order: Order) -> None:
+        steps, lanes = self.window_rows * order.steps_per_row + 1, order.passes.shape[1]
+        super().__init__(min(steps * lanes, len(order)))
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        require(
+            not issubclass(config.part("order"), Blocks),
+            'A window of rows is not one stretch of model.order = "blocks". Set model.attention = "blocks_2d".',
+        )
+
+
+class Local1D(Blocks1D, AttentionPattern, name="blocks_1d"):
+    """The paper's 1D local attention."""
+
+    block_length: Count = 256
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(self.block_length)
+
+
+class Local2D(AttentionPattern, name="blocks_2d"):
+    """The paper's 2D local attention: a query sees earlier cells of its block, and of a flange above and beside it."""
+
+    block_height: Count = 8
+    block_width: Count = 32
+    flange_height: Annotated[int, Range(0)] = 8
+    flange_width: Annotated[int, Range(0)] = 16
+
+    def __init__(self, order: Order) -> None:
+        self.order, block = order, (self.block_height, self.block_width)
+        top_left = np.maximum(order.coordinates // block * block - (self.flange_height, self.flange_width), 0)
+        self.lookback = int((np.arange(len(order)) - order.tokens[*top_left.T]).max())
+        self.tile = int(np.minimum(block, order.grid).prod())
+
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        (row, column), (key_row, key_column) = self.order.place(query), self.order.place(key)
+        top, left = row - row % self.block_height, column - column % self.block_width
+        beside = (key_column >= left - self.flange_width) & (key_column < left + self.block_width + self.flange_width)
+        return (key <= query) & (key_row >= top - self.flange_height) & beside
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        require(
+            issubclass(config.part("order"), Blocks),
+            'model.attention = "blocks_2d" takes a block at a time, so it needs model.order = "blocks".',
+        )

@@ -1,1 +1,0 @@
-"""A trained image model as users hold it."""

@@ -1,0 +1,111 @@
+"""What every kind of run shares, whatever its data: fitting a model in a folder, and opening it again."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from image_transformer import devices
+from image_transformer.messages import require, require_library, say
+from image_transformer.settings import AnyConfig
+from image_transformer.training.batches import Examples
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.monitoring import Row, has_tensorboard, read_metrics
+from image_transformer.training.step import scored_item
+from image_transformer.training.trainer import Trainer
+from image_transformer.training.weights import abstract_model, describe, on_devices, split, with_weights
+
+
+def begin(folder: RunFolder, config: AnyConfig) -> AnyConfig:
+    """Training starts here, before the data is read. This gives the config that the run goes on with."""
+    require_library("tomli_w", "tomli-w", "Training")
+    if not has_tensorboard():
+        say("This run will have no TensorBoard events. For those, run: pip install tensorboardX")
+    devices.use_cores()
+    return folder.resumed(config)
+
+
+class Job(NamedTuple):
+    """A job is all that training needs. Making one leaves the run's folder as it is."""
+
+    config: Any
+    model: nnx.Module
+    training: Examples
+    validation: Examples
+    metric: str  # the name under which the model's metric is logged
+    metadata: dict[str, Any]  # for run.json; a run resumes only with the same
+    trained_on: np.ndarray  # the hash of every example that the weights will have seen
+    files: Mapping[str, bytes] = {}  # to store in the folder
+    check_epochs: bool = False
+
+    def trainer(self) -> Trainer:
+        tables = self.config.train, self.config.optimizer
+        return Trainer(self.model, self.training, self.validation, *tables, self.metric, self.check_epochs)
+
+    def fit(self, folder: RunFolder, profile: bool = False) -> None:
+        """Train in the folder, or resume there."""
+        with folder.claim(self.config, self.metadata, self.trained_on, dict(self.files)):
+            trainer = self.trainer()
+            if profile:
+                trainer.trace(folder.path / "tensorboard")
+            trainer.fit(folder)
+
+
+def restore(
+    folder: RunFolder, config: Any, make_model: Callable[[nnx.Rngs], nnx.Module], checkpoint: str | int = "best"
+) -> tuple[Any, Any, RunFolder, int, str]:
+    """Read a checkpoint's weights into a model. This gives the arguments of `TrainedModel`."""
+    devices.use_cores()
+    graph, shapes = abstract_model(make_model)
+    weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
+    model = nnx.merge(graph, weights)
+    if devices.platform() != "cpu":  # where there is a choice of precision and kernel
+        say(describe(model))
+    return model, config, folder, step, title
+
+
+def open_run(path: str | Path, key: str, defaults: AnyConfig) -> tuple[RunFolder, AnyConfig]:
+    """The folder and the config of a stored run whose metadata has this key."""
+    folder = RunFolder.existing(path)
+    require(key in folder.record, f"{path} is the run of another kind of model: its run.json has no {key!r}.")
+    return folder, folder.read_config(defaults)
+
+
+class TrainedModel(Generic[AnyConfig]):
+    """A model at one checkpoint of its run, which is the "best", the "latest", both, or "earlier"."""
+
+    def __init__(
+        self, model: Any, config: AnyConfig, folder: RunFolder | None = None, step: int = 0, checkpoint: str = "latest"
+    ) -> None:
+        self.model, self.config, self.step, self.checkpoint = model, config, step, checkpoint
+        self.folder = folder or RunFolder("unsaved")
+        self.graph, weights = split(model)
+        self.weights = devices.replicate(weights)
+
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of metrics.jsonl."""
+        return read_metrics(self.folder.path)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(model, batch, *settings)`, compiled for the devices to share, with the model filled in."""
+        return partial(on_devices(self.graph, function), self.weights)
+
+    def on_one_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(model, ...)`, compiled for work that is no batch."""
+        return partial(jax.jit(with_weights(self.graph, function)), jax.device_get(self.weights))
+
+    def unseen(self, hashes: np.ndarray, noun: str) -> np.ndarray:
+        return leave_out(np.isin(hashes, self.folder.training_hashes()), noun)
+
+
+def leave_out(seen: np.ndarray, noun: str, split: str = "train") -> np.ndarray:
+    """The places of the examples that a held-out score may count."""
+    require(not seen.all(), f"The run was trained on every one of these {noun}. To score them, use --split {split}.")
+    if seen.any():
+        say(f"The weights were trained on {seen.sum():,} of the {len(seen):,} {noun}, so only the rest count.")
+    return np.flatnonzero(~seen)
