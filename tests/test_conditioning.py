@@ -202,3 +202,19 @@ def test_evaluate_adds_those_figures_beside_bicubics(upscale_run, data, capsys):
     sources = shrink(truths, 2)
     assert printed["model"] == vars(quality(upscale_run.upscale(sources, 0), truths, sources))
     assert printed["bicubic"] == vars(quality(bicubic(sources, 2), truths, sources))
+
+
+def test_a_model_is_given_both_a_class_and_a_low_resolution_image(class_run, tmp_path):
+    both = replace(class_run.config, UPSCALING | {"model.conditioning": ["class", "small_image"]})
+    run = it.train(both, tmp_path / "run", class_run.folder.path)
+    score = it.evaluate(run, prove_images=2)
+    assert (score.given, score.proof.proof_holds) == ("class and the small image", True)
+    assert it.evaluate(run, unconditional=True).given == "small image"
+
+    (small,) = write_pictures(tmp_path, ["small.png"], noise(1, (2, 3, 3)))
+    options = ["--label", "bee", "--guidance", 3, "--temperature", 0, "-n", 1, "--out", tmp_path / "large.npy"]
+    call("upscale", run.folder.path, tmp_path / "small.png", *options)
+    large = np.load(tmp_path / "large.npy")
+    labelled, unlabelled = (run.log_probs(large, label, small[None]) for label in ("bee", "any"))
+    guided = unlabelled + 3 * (labelled - unlabelled)
+    np.testing.assert_allclose(np.take_along_axis(guided, large[..., None], -1)[..., 0], guided.max(-1), atol=1e-3)

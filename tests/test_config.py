@@ -1,11 +1,12 @@
 import re
+import tomllib
 
 import pytest
 import tomli_w
 from tiny import ROOT
 
 from image_transformer import Config, UserError, read_config
-from image_transformer.settings import parse_override, settings_of, tables_of
+from image_transformer.settings import declared_by, parse_override, settings_of, tables_of
 
 
 @pytest.mark.parametrize(
@@ -61,4 +62,42 @@ def test_a_broken_file_is_named_with_the_line(tmp_path):
 def test_the_manual_lists_every_setting_with_its_default():
     rows = re.findall(r"^\| `(\w+\.\w+)` \| (.+?) \|", (ROOT / "docs/configuration.md").read_text(), re.M)
     listed = {key: parse_override(f"{key}={text.strip('`')}")[1] if "`" in text else None for key, text in rows}
-    assert listed == settings_of(Config())
+    owned = {
+        f"{section}.{name}": setting.default
+        for section, table in vars(Config()).items()
+        for part in table.slots().values()
+        for kind in part.kinds.values()
+        if kind.__module__.startswith("image_transformer")
+        for name, setting in declared_by(kind).items()
+    }
+    assert listed == owned | settings_of(Config())
+
+
+def test_a_file_starts_from_a_shipped_base_or_from_one_beside_it(tmp_path):
+    (tmp_path / "mine.toml").write_text('base = "cifar10_paper"\n[model]\nattention = "full"\n[train]\nminutes = 2')
+    assert read_config(tmp_path / "mine.toml") == read_config(
+        "cifar10_paper", {"model.attention": "full", "train.minutes": 2}
+    )
+    (tmp_path / "wide.toml").write_text("model.width = 96")
+    (tmp_path / "deep.toml").write_text('base = "wide.toml"\nmodel.layers = 5')
+    assert read_config(tmp_path / "deep.toml") == read_config(overrides={"model.width": 96, "model.layers": 5})
+    for base, message in [
+        ("deep.toml", "no base of its own"),
+        ("bad.toml", "no base of"),
+        ("cifar_fast", "cifar10_fast"),
+    ]:
+        (tmp_path / "bad.toml").write_text(f'base = "{base}"')
+        with pytest.raises(UserError, match=message):
+            read_config(tmp_path / "bad.toml")
+
+
+def test_no_new_default_changes_the_papers_configs():
+    pinned = tomllib.loads((ROOT / "tests/paper_configs.toml").read_text())
+    names = [path.stem for path in (ROOT / "experiments").glob("*.toml") if "paper" in path.stem or "peer" in path.stem]
+    assert {name: tables_of(read_config(name)) for name in names} == pinned
+
+
+@pytest.mark.parametrize("text", ['["small_image", "class"]', "[class,small_image]", "class,small_image"])
+def test_a_list_of_kinds_is_the_same_however_a_shell_passed_it(text):
+    config = read_config(overrides=dict([parse_override(f"model.conditioning={text}")]))
+    assert config.model.conditioning == ("class", "small_image")

@@ -1,5 +1,7 @@
 """Every experiment file works: tiny for real, and at full width as far as compiling for CUDA without a GPU goes."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -75,3 +77,8 @@ def test_it_lowers_for_a_tpu_with_splash_attention(monkeypatch, name):
 def test_the_headline_models_have_their_sizes(name, millions):
     _, weights = abstract_image_model(it.read_config(ROOT / f"experiments/{name}.toml"), (32, 32, 3), ())
     assert sum(x.size for x in jax.tree.leaves(weights)) / 1e6 == pytest.approx(millions, abs=0.1)
+
+
+def test_the_index_lists_every_experiment():
+    listed = re.findall(r"\]\((\w+\.toml)\)", (ROOT / "experiments/README.md").read_text())
+    assert sorted(listed) == [path.name for path in EXPERIMENTS]

@@ -2,9 +2,14 @@
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
+from importlib import import_module
 
 from tiny import ROOT
+
+import image_transformer as it
 
 PACKAGE = ROOT / "image_transformer"
 
@@ -45,6 +50,39 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_the_layers_and_the_trainer_know_nothing_of_images_or_experiments():
     for file, names in FILES.items():
-        assert not any(name.startswith("experiments") for name in names), file
+        assert not any(name.startswith(("experiments", "scripts", "benchmarks")) for name in names), file
         if file.startswith(("layers/", "training/")):
-            assert not {"image_transformer.config.ModelConfig", "image_transformer.config.Config"} & names, file
+            assert not any(other.startswith(("model/", "data/")) for other in GRAPH[file]), file
+
+
+def test_the_other_experiments_use_only_public_names():
+    for path in (ROOT / "experiments").rglob("*.py"):
+        for name in (name for name in imports_of(path) if name.startswith("image_transformer")):
+            module, _, last = name.rpartition(".")
+            owner, own = (name, None) if file_of(name).endswith(f"/{last}.py") or last == "devices" else (module, last)
+            public = import_module(owner).__all__
+            used = [own] if own else re.findall(rf"(?<![\w.]){last}\.(\w+)", path.read_text())
+            assert set(used) <= set(public), f"{path} uses {name}"
+
+
+def test_nothing_runs_on_import():
+    paths = [path for folder in ("experiments", "scripts", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    for path in paths:
+        statements = ast.parse(path.read_bytes()).body[1:]
+        assert not any(isinstance(node, ast.For | ast.Expr | ast.With) for node in statements), path
+
+
+def test_help_does_not_wait_for_jax():
+    modules = (
+        "image_transformer.commands.main",
+        *(f"experiments.{n}.__main__" for n in ("music", "translation", "molecules")),
+    )
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'jax' not in sys.modules"],
+        check=True,
+        cwd=ROOT,
+    )
+
+
+def test_each_public_name_is_where_the_package_says():
+    assert all(getattr(it, name).__module__ == f"image_transformer.{it.HOMES[name]}" for name in it.__all__)

@@ -25,7 +25,7 @@ def test_attention_maps_are_the_weights_that_the_kernel_uses(family, conditionin
     channel = run.image_shape[2] - 1
     token = order.token_at(3, 4, channel)
 
-    def spy(queries, keys, values, pattern):
+    def spy(queries, keys, values, pattern, *_):
         # How much of each value reaches a head's result is that head's weight on it.
         reach = jax.jacrev(lambda values: kernel(queries, keys, values, pattern)[0, token, :, 0])(values)
         used.append(reach[:, 0, :, :, 0].sum(-1))

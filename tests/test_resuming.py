@@ -18,11 +18,13 @@ from tiny import call, command, noise, scores, weights, write_pictures, write_sp
 
 import image_transformer as it
 from image_transformer.data.dataset import Split
-from image_transformer.settings import replace
+from image_transformer.model.image_model import ModelConfig
+from image_transformer.settings import declared_by, replace
 from image_transformer.training import folder as locks
 from image_transformer.training.checkpoints import Checkpoints
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import RunningMeans, read_metrics
+from image_transformer.training.optimizers import Muon
 from image_transformer.training.trainer import Trainer
 
 
@@ -256,3 +258,30 @@ def test_a_folder_from_a_newer_release_is_refused(config, tmp_path):
     for attempt in (lambda: it.load(tmp_path), lambda: it.train(config, tmp_path)):
         with pytest.raises(it.UserError, match="format version 99"):
             attempt()
+
+
+def test_the_command_that_began_a_run_resumes_it_after_defaults_have_changed(data, tmp_path, monkeypatch, capsys):
+    arguments = ["train", "--data", data, "--steps", 4, "--set", "model.width=16", "--out"]
+    call(*arguments, tmp_path / "whole")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        interrupt_at(2, patch)
+        call(*arguments, tmp_path / "stopped")
+
+    try:
+        with monkeypatch.context() as patch:
+            for owner, name, value in [
+                (ModelConfig, "layers", 3),
+                (ModelConfig, "attention", "full"),
+                (Muon, "beta2", 0.5),
+            ]:
+                patch.setattr(owner, name, value)
+            declared_by.cache_clear()
+            with pytest.raises(SystemExit, match=r"model\.layers was 2, now 3"):
+                call(*arguments, tmp_path / "stopped", "--set", "model.layers=3")
+            with pytest.raises(SystemExit, match=r"model\.width was 16, now 64"):
+                call(*arguments[:5], "--out", tmp_path / "stopped")
+            call(*arguments, tmp_path / "stopped")
+    finally:
+        declared_by.cache_clear()
+    assert "keeps the settings that it began with: model.layers = 2" in capsys.readouterr().err
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,14 +11,24 @@ from legacy_data import GREYS, IMAGES, save_as, write_all
 from tiny import ROOT, call, pixels, scores
 
 import image_transformer as it
+from experiments.molecules.__main__ import main as molecules
+from experiments.molecules.run import MoleculeRun
+from experiments.music.__main__ import main as music
+from experiments.music.run import MusicRun
+from experiments.translation.__main__ import main as translation
+from experiments.translation.run import TranslationRun
+from image_transformer.commands.main import main as images
 from image_transformer.evaluation.held_out import held_out, pick_images
 from image_transformer.run import PRETRAINED
 from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.migrations import FORMAT_VERSION
+from image_transformer.training.monitoring import read_metrics
 from image_transformer.workflows.experiment import set_up
 from image_transformer.workflows.fine_tuning import Start
 
+FAMILIES = dict.fromkeys(["paper_classes", "paper_2d_upscale", "wavefront_classes", "raster_upscale"], images)
+FAMILIES |= {"music": music, "music_lstm": music, "translation": translation, "molecules": molecules}
 READINGS = json.loads((ROOT / "tests/stored_runs/1/readings.json").read_bytes())
 
 
@@ -31,6 +42,38 @@ def test_a_stored_run_gives_its_scores_and_resumes(version, tmp_path, monkeypatc
     call("train", "run/config.toml", "--out", "run")
     assert list(scores(run.folder.path).values()) == pytest.approx(expected["train_bits_per_dim"], abs=1e-3)
     assert it.evaluate(it.load("run")).bits_per_dim == pytest.approx(expected["final_test_bits_per_dim"], abs=1e-3)
+
+
+def outputs(name):
+    """Some numbers that depend on all of a run's weights."""
+    if name.startswith("music"):
+        return (run := MusicRun(name)).nats(run.pieces()[0][None, :32]).ravel()
+    if name == "molecules":
+        return MoleculeRun(name).predict(["CCO", "c1ccccc1N"])
+    if name == "translation":
+        return TranslationRun(name).cross_attention("red dog")[2].ravel()[:32]
+    return (run := it.load(name)).bits(**it.examples(run, 2)).mean(-1).ravel()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_stopped_run_of_the_first_release_opens_and_ends_as_it_did_there(name, tmp_path, monkeypatch):
+    """That release wrote the archive: each run, its command, and its outputs when stopped and when resumed."""
+    shutil.unpack_archive(ROOT / "tests/stored_runs/1/families.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected, main = json.loads(Path("expected.json").read_bytes())[name], FAMILIES[name]
+    np.testing.assert_allclose(outputs(name), expected["stopped"], rtol=1e-5, atol=1e-5)
+
+    main(["train", f"{name}/config.toml", "--out", "again"])  # it lists every key, and is still an experiment file
+    # One command set a key that its kinds never read, which is now refused, though its config.toml may hold it.
+    main(["train", *expected["command"].replace("--set model.block_length=7", "").split(), "--out", name])
+    for folder in (name, "again"):
+        losses = [
+            next(value for key, value in row.items() if key.startswith("train_")) for row in read_metrics(Path(folder))
+        ]
+        # That release logged translation's loss with label smoothing, which is now train_loss.
+        np.testing.assert_allclose(losses, expected["training"], rtol=0.05 if name == "translation" else 2e-5)
+    np.testing.assert_allclose(outputs(name), expected["finished"], rtol=1e-4, atol=1e-4)
+    assert (RunFolder(name).record["format_version"], RunFolder(name).first_format_version) == (FORMAT_VERSION, 1)
 
 
 def test_pretrained_is_small_and_gives_its_score_offline(capsys):

@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 from tiny import call, scores
 
+import image_transformer as it
 from image_transformer.settings import parse_grid
+from image_transformer.training.configs import owned_keys
 
 
 def test_a_grid_is_every_combination_named_by_what_varies():
@@ -40,3 +44,14 @@ def test_a_mistake_anywhere_in_the_grid_stops_it_before_any_training(tmp_path):
     with pytest.raises(SystemExit, match=r"model\.width must be a whole number"):
         call("sweep", "--out", tmp_path, "--set", "model.width=8,wide")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_kinds_setting_varies_only_under_that_kind():
+    owned = partial(owned_keys, it.Config(), None)
+    grid = parse_grid(["model.attention=window,blocks_1d", "model.block_length=4,8"], owned)
+    assert list(grid) == [
+        "model.attention=window",
+        *(f"model.attention=blocks_1d,model.block_length={n}" for n in (4, 8)),
+    ]
+    assert parse_grid(["model.block_length=4"], owned) == {"base": {"model.block_length": 4}}  # to be refused
+    assert len(parse_grid(["model.conditioning=class,[class,small_image]"], owned)) == 2

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int, Key
+from jaxtyping import Float, Int, Integer, Key
 
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.decoding import Tokens
@@ -21,7 +21,7 @@ from image_transformer.model.embeddings import CellValues, Guess, LearnedVectors
 from image_transformer.model.orders import AnyArray, Order
 from image_transformer.settings import Fraction, Part, Range, nearest
 
-Images = Int[Array, "batch height width channels"]
+Images = Integer[Array, "batch height width channels"]
 ANY = "any"
 AROUND = np.indices((3, 3)).reshape(2, -1).T - 1
 CHANNEL_ORDERS = np.array(list(permutations(range(3))))  # the first changes nothing
