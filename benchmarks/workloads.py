@@ -79,8 +79,7 @@ def music(path: Path | None, settings: Settings) -> Workload:
 def translation(path: Path | None, settings: Settings) -> Workload:
     from experiments.translation import OTHER_BEAMS, Search
     from experiments.translation.config import Config
-    from experiments.translation.model import Translator
-    from experiments.translation.search import beam_search
+    from experiments.translation.model import Translator, beam_search
 
     config = layered(Config(), path, settings)
     data, length = config.data, min(config.data.length, 32)
@@ -98,10 +97,9 @@ def translation(path: Path | None, settings: Settings) -> Workload:
 
 
 def molecules(path: Path | None, settings: Settings) -> Workload:
-    from experiments.molecules.batches import padded
     from experiments.molecules.config import Config
     from experiments.molecules.graphs import parse
-    from experiments.molecules.model import MoleculeModel
+    from experiments.molecules.model import MoleculeModel, padded
     from experiments.molecules.run import BATCH
 
     def examples(count: int) -> Arrays:

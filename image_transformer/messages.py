@@ -1,6 +1,7 @@
 """What the user is told: errors, and progress. Both go to standard error, leaving standard output to results."""
 
 import sys
+from functools import partial
 from importlib import import_module
 
 from tqdm import tqdm
@@ -49,14 +50,5 @@ def show(result: object) -> None:
 
 def progress(label: str, total: int, unit: str = "image", initial: int = 0) -> tqdm:
     """A bar that shows only for work of over a second, and is sparing with lines in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(
-        desc=label,
-        total=total,
-        unit=unit,
-        initial=initial,
-        delay=1,
-        mininterval=interval,
-        dynamic_ncols=True,
-        disable=muted,
-    )
+    bar = partial(tqdm, delay=1, mininterval=0.2 if sys.stderr.isatty() else 10, dynamic_ncols=True, disable=muted)
+    return bar(desc=label, total=total, unit=unit, initial=initial)

@@ -61,9 +61,7 @@ def draw_image(image: np.ndarray, axes: Axes) -> AxesImage:
 
 def outline_pixel(row: int, column: int, axes: Axes) -> None:
     for colour, width in (("white", 3), (RED, 1.5)):
-        axes.add_patch(
-            Rectangle((column - 0.6, row - 0.6), 1.2, 1.2, fill=False, edgecolor=colour, linewidth=width, zorder=3)
-        )
+        axes.add_patch(Rectangle((column - 0.6, row - 0.6), 1.2, 1.2, fill=False, ec=colour, lw=width, zorder=3))
 
 
 Metrics = list[dict[str, float]]  # the rows of metrics.jsonl, as `run.metrics` gives them
@@ -193,9 +191,7 @@ def plot_maps(
 
 def plot_attention(weights: np.ndarray, row: int, column: int, figure: Figure | None = None) -> Figure:
     """The result of `run.attention`, with the predicted pixel outlined."""
-    maps = {
-        f"layer {layer + 1}, head {head + 1}": weights[layer, head] for layer, head in np.ndindex(weights.shape[:2])
-    }
+    maps = {f"layer {n + 1}, head {head + 1}": weights[n, head] for n, head in np.ndindex(weights.shape[:2])}
     figure = plot_maps(maps, columns=weights.shape[1] if weights.shape[1] > 1 else 3, figure=figure)
     for axes in figure.axes[: len(maps)]:
         outline_pixel(row, column, axes)

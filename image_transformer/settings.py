@@ -21,7 +21,7 @@ from itertools import product
 from numbers import Integral, Real
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
 from image_transformer.messages import UserError, require
 
@@ -29,6 +29,7 @@ __all__ = ["Count", "Fraction", "NonNegative", "Range", "Table", "replace"]
 
 AnyConfig = TypeVar("AnyConfig")  # a dataclass of tables, with one named train
 Settings = dict[str, Any]
+cached: Any = cache  # whose own type does not take a class that defines __hash__
 UPSCALING_TEMPERATURE = 0.7  # the best of those in docs/results.md
 NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
@@ -50,7 +51,7 @@ class Setting(NamedTuple):
     default: Any
 
 
-@cache
+@cached
 def declared_by(cls: type) -> dict[str, Setting]:
     """The settings of a class and of its bases."""
     return {
@@ -88,7 +89,7 @@ class Part:
         """A kind raises UserError here if it does not go with the rest of its table."""
 
 
-@cache
+@cached
 def configured(kind: type, values: tuple[tuple[str, Any], ...]) -> Any:
     """The kind as a subclass whose attributes hold a config's values, so that no `__init__` needs to copy them."""
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, **dict(values)})
@@ -129,15 +130,13 @@ class Table:
     @classmethod
     def slots(cls) -> dict[str, Any]:
         """The settings that choose kinds, and the Part that each chooses a kind of."""
-        notes = {
-            name: getattr(own.type, "__metadata__", [None])[0] for name, own in declared_by(cast(type, cls)).items()
-        }
+        notes = {name: getattr(own.type, "__metadata__", [None])[0] for name, own in declared_by(cls).items()}
         return {name: note for name, note in notes.items() if isinstance(note, type)}
 
     @classmethod
     def declared(cls, stated: Settings) -> dict[str, Setting]:
         """The table's own settings, each followed by those of the kinds that it chooses."""
-        own, found = declared_by(cast(type, cls)), dict[str, Setting]()
+        own, found = declared_by(cls), dict[str, Setting]()
         for slot, setting in own.items():
             found[slot] = setting
             if part := cls.slots().get(slot):
@@ -233,9 +232,7 @@ def checked(key: str, value: Any, setting: Setting) -> Any:
 def require_among(key: str, value: Any, choices: Iterable[Any], cure: str = "") -> None:
     names = list(map(str, choices))
     guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(str(value), names, n=1))
-    require(
-        value in choices, f"{key} is {'one of ' + ', '.join(names) if names else 'none'}, not {value!r}.{guess}{cure}"
-    )
+    require(value in choices, f"{key} is one of {', '.join(names) or 'none'}, not {value!r}.{guess}{cure}")
 
 
 def nearest(word: Any, choices: Iterable[str]) -> str:
@@ -263,7 +260,7 @@ def replace(config: Any, *layers: Settings) -> Any:
         f"{section}.{name}"
         for section, table in tables.items()
         for owner in (type(table), *(kind for part in table.slots().values() for kind in part.kinds.values()))
-        for name in declared_by(cast(type, owner))
+        for name in declared_by(owner)
     ]
     for key in (key for layer in layers for key in layer if key not in known):
         declared_in(config, dict(ChainMap(*layers[::-1])))  # a missing kind explains its settings, so it is named first
@@ -274,9 +271,8 @@ def replace(config: Any, *layers: Settings) -> Any:
 
 def declared_in(config: Any, settings: Settings) -> dict[str, Setting]:
     """The settings that a config has, once these have chosen their kinds in it."""
-    return dict(
-        flatten({s: table.declared(table.stated | in_section(s, settings)) for s, table in vars(config).items()})
-    )
+    tables = {s: table.declared(table.stated | in_section(s, settings)) for s, table in vars(config).items()}
+    return dict(flatten(tables))
 
 
 def settings_of(config: Any) -> Settings:

@@ -14,7 +14,7 @@ import image_transformer as it
 from image_transformer.data.dataset import Split
 from image_transformer.data.preparing import area_resize
 from image_transformer.evaluation.held_out import labelled_for
-from image_transformer.evaluation.super_resolution import bicubic, quality
+from image_transformer.evaluation.scores import bicubic, quality
 from image_transformer.model.conditioners import shrink
 from image_transformer.pictures import GAP, HEADING, contact_sheet
 from image_transformer.settings import replace

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ANY_TINY, ROOT, noise
+from tiny import ANY_TINY, ROOT, fit, noise
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
@@ -16,7 +16,6 @@ from image_transformer.model.image_model import sample_images
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.step import abstract_state, make_step
-from image_transformer.workflows.experiment import fit
 
 EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
 

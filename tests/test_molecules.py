@@ -11,10 +11,9 @@ from rdkit import Chem
 from tiny import set_flags, with_random_weights
 
 from experiments.molecules.__main__ import main
-from experiments.molecules.batches import padded
 from experiments.molecules.config import ModelConfig
 from experiments.molecules.graphs import Graph, parse
-from experiments.molecules.model import MoleculeModel
+from experiments.molecules.model import MoleculeModel, padded
 from experiments.molecules.run import MoleculeRun
 from experiments.molecules.table import read_table
 from image_transformer import UserError

@@ -13,8 +13,7 @@ import image_transformer as it
 from experiments.music import chorales, performances
 from experiments.music.__main__ import main
 from experiments.music.config import ModelConfig
-from experiments.music.corpus import read_corpus
-from experiments.music.examples import Crops, Windows
+from experiments.music.corpus import Crops, Windows, read_corpus
 from experiments.music.midi import write_midi
 from experiments.music.model import MusicDecoder, MusicModel
 from experiments.music.run import MusicRun

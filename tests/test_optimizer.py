@@ -2,11 +2,16 @@ import jax
 import numpy as np
 import optax
 import pytest
-from image_transformer.training.optimizer import stacked_muon
 from tiny import ROOT, random_run
 
 import image_transformer as it
-from image_transformer.training.optimizers import OptimizerConfig, is_hidden_matrix, make_optimizer, schedule
+from image_transformer.training.optimizers import (
+    OptimizerConfig,
+    is_hidden_matrix,
+    make_optimizer,
+    schedule,
+    stacked_muon,
+)
 from image_transformer.training.weights import split
 
 

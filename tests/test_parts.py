@@ -11,7 +11,7 @@ from tiny import TINY, noise, random_run
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
-from image_transformer.layers import rows
+from image_transformer.layers.patterns import rows
 from image_transformer.model.distributions import ChannelMixture
 from image_transformer.model.embeddings import Neighbourhood
 from image_transformer.settings import load_plugin, replace

@@ -25,7 +25,7 @@ from image_transformer.training.checkpoints import Checkpoints
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import RunningMeans, read_metrics
 from image_transformer.training.optimizers import Muon
-from image_transformer.training.trainer import Trainer
+from image_transformer.training.trainer import Job, Trainer
 
 
 def outcome(path):
@@ -210,8 +210,7 @@ class Logarithm(nnx.Module):
 
 def fit(model, config, path):
     examples, folder = Split.of(noise(4)), RunFolder(path)
-    with folder.claim(config, {}, np.empty(0)):
-        Trainer(model, examples, examples, config.train, config.optimizer, "nats").fit(folder)
+    Job(config, model, examples, examples, "nats").fit(folder)
 
 
 def test_a_loss_that_is_not_finite_names_its_step_and_replaces_no_checkpoint(config, tmp_path):

@@ -24,8 +24,7 @@ from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.migrations import FORMAT_VERSION
 from image_transformer.training.monitoring import read_metrics
-from image_transformer.workflows.experiment import set_up
-from image_transformer.workflows.fine_tuning import Start
+from image_transformer.workflows.experiment import Start, set_up
 
 FAMILIES = dict.fromkeys(["paper_classes", "paper_2d_upscale", "wavefront_classes", "raster_upscale"], images)
 FAMILIES |= {"music": music, "music_lstm": music, "translation": translation, "molecules": molecules}

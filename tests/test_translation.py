@@ -16,15 +16,12 @@ from tiny import ROOT, set_flags, with_random_weights
 
 from experiments.translation import Search
 from experiments.translation.__main__ import main
-from experiments.translation.batches import Rows, join_pairs
-from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig, ModelConfig
 from experiments.translation.corpus import Corpus, read_lines
-from experiments.translation.model import Translator
+from experiments.translation.model import Translator, beam_search
 from experiments.translation.plots import plot_cross_attention
-from experiments.translation.run import TranslationRun, in_sentences, prepared
-from experiments.translation.search import beam_search
-from experiments.translation.subwords import END, PAD, Subwords, padded
+from experiments.translation.run import TranslationRun, bleu_scores, in_sentences, prepared
+from experiments.translation.subwords import END, PAD, Rows, Subwords, join_pairs, padded
 from image_transformer import UserError, devices
 from image_transformer.training.batches import Batches
 from image_transformer.training.configs import layered

@@ -19,6 +19,7 @@ from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.weights import abstract_model, split
+from image_transformer.workflows.experiment import set_up
 
 ROOT = Path(__file__).parent.parent
 SHAPE = (4, 6, 3)
@@ -75,6 +76,11 @@ def random_run(family, conditioning="none", shape=None, **changes):
     config, shape = tiny_config(family, conditioning, **changes), shape or (FAMILIES | MIXES)[family][1]
     model = with_random_weights(lambda rngs: ImageModel(config.model, shape, rngs, CLASSES))
     return it.Run(model, config)
+
+
+def fit(config, folder):
+    """Training without the report."""
+    set_up(config, folder, None)[0].fit(folder)
 
 
 def conditions(run, count, seed=0):

@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
+from tiny import fit
+
 import image_transformer as it
 from image_transformer.training.folder import RunFolder
-from image_transformer.workflows.experiment import fit
 
 # Batches of 3 and 19, and 6 validation images, divide among neither 4 nor 8 devices.
 KINDS = {

@@ -55,18 +55,12 @@ def graph_of(molecule: Chem.Mol) -> Graph:
     # The first rewriting drops hydrogens that only marked an isotope or a side, and the second fixes the order.
     molecule = rewritten(rewritten(molecule))
     count, rings = molecule.GetNumAtoms(), molecule.GetRingInfo()
-    traits = [
-        (
-            atom.GetAtomicNum(),
-            atom.GetDegree(),
-            atom.GetTotalNumHs(),
-            atom.GetFormalCharge() + 2,
-            int(atom.GetHybridization()),
-            atom.GetIsAromatic(),
-            rings.MinAtomRingSize(atom.GetIdx()),
-        )
-        for atom in molecule.GetAtoms()
-    ]
+
+    def traits_of(atom: Chem.Atom) -> tuple[int, ...]:
+        counts = atom.GetAtomicNum(), atom.GetDegree(), atom.GetTotalNumHs(), atom.GetFormalCharge() + 2
+        return *counts, int(atom.GetHybridization()), atom.GetIsAromatic(), rings.MinAtomRingSize(atom.GetIdx())
+
+    traits = list(map(traits_of, molecule.GetAtoms()))
     amounts = np.column_stack(
         [rdMolDescriptors._CalcCrippenContribs(molecule), rdMolDescriptors._CalcTPSAContribs(molecule)]
     )

@@ -1,4 +1,4 @@
-"""A number for a molecule: its atoms are the tokens of an encoder, and are then pooled."""
+"""A number for a molecule: its atoms, padded to a few sizes, are the tokens of an encoder, and are then pooled."""
 
 from typing import Any
 
@@ -9,22 +9,44 @@ from flax import nnx
 from jax import Array
 
 from experiments.molecules.config import ModelConfig
-from experiments.molecules.graphs import AMOUNTS, BONDED, TRAITS, UNCONNECTED
-from image_transformer.layers import (
-    Layer,
-    Layout,
-    SelfAttention,
-    TokenInfo,
-    Transformer,
-    attention_and_weights,
-    in_float32,
-    linear,
-)
+from experiments.molecules.graphs import AMOUNTS, BONDED, TRAITS, UNCONNECTED, Graph
+from image_transformer import layers
+from image_transformer.layers import Layer, Layout, TokenInfo, Transformer, linear
+
+
+def padded(graphs: list[Graph], size: int) -> dict[str, np.ndarray]:
+    batch: dict[str, np.ndarray] = {
+        "traits": np.zeros((len(graphs), size, len(TRAITS)), np.int16),
+        "amounts": np.zeros((len(graphs), size, AMOUNTS), np.float32),
+        "relations": np.zeros((len(graphs), size, size), np.int16),
+        "atoms": np.array([len(graph.traits) for graph in graphs], np.int32),
+    }
+    for n, (graph, atoms) in enumerate(zip(graphs, batch["atoms"], strict=True)):
+        batch["traits"][n, :atoms], batch["amounts"][n, :atoms] = graph.traits, graph.amounts
+        batch["relations"][n, :atoms, :atoms] = graph.relations
+    return batch
+
+
+class Molecules:
+    """`sizes` holds the number of atoms that each is padded to."""
+
+    def __init__(self, graphs: list[Graph], targets: np.ndarray, sizes: np.ndarray) -> None:
+        order = np.argsort(sizes, kind="stable")
+        self.graphs, self.targets, self.sizes = [graphs[n] for n in order], targets[order], sizes[order]
+        self.buckets = np.unique(sizes, return_counts=True)[1]
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        batch = padded([self.graphs[n] for n in indices], self.sizes[indices[0]])
+        return batch | {"targets": self.targets[indices].astype(np.float32)}
+
 
 TYPICAL_ATOMS = 16
 
 
-class GraphAttention(SelfAttention):
+class GraphAttention(layers.SelfAttention):
     """Relative attention (Shaw et al. 2018) on a graph is message passing: a relation adds to a key and to a value."""
 
     def __init__(self, config: ModelConfig, layout: Layout, rngs: nnx.Rngs) -> None:
@@ -35,13 +57,11 @@ class GraphAttention(SelfAttention):
     def __call__(self, x: Array, pattern: Any, info: TokenInfo, cache: Any) -> tuple[Array, Any]:
         queries, (key_table, value_table) = self.queries(x), self.related[...].astype(x.dtype)
         keys, values = (y.repeat(queries.shape[2] // y.shape[2], 2).swapaxes(1, 2) for y in self.keys_and_values(x))
-        queries, relations = (
-            queries * queries.shape[-1] ** -0.5,
-            jax.nn.one_hot(info.extras, len(key_table), dtype=x.dtype),
-        )
+        queries *= queries.shape[-1] ** -0.5
+        relations = jax.nn.one_hot(info.extras, len(key_table), dtype=x.dtype)
         bias = jnp.einsum("bqhr,bqkr->bhqk", queries @ key_table.T, relations).astype(jnp.float32)
         bias = bias if info.mask is None else jnp.where(info.mask[:, None], bias, -1e30)
-        attended, weights = attention_and_weights(queries.swapaxes(1, 2), keys, values, bias)
+        attended, weights = layers.attention_and_weights(queries.swapaxes(1, 2), keys, values, bias)
         messages = jnp.einsum("bhqk,bqkr->bqhr", weights, relations) @ value_table
         return self.merge_heads(attended.swapaxes(1, 2) + messages), cache
 
@@ -78,7 +98,7 @@ class MoleculeModel(nnx.Module):
         # Some properties grow with a molecule, and some do not.
         total = x.astype(jnp.float32).sum(1, where=real[..., None])
         pooled = jnp.concatenate([total / TYPICAL_ATOMS, total / batch["atoms"][:, None]], -1)
-        return in_float32(self.output, jax.nn.silu(self.pooled(pooled)))[:, 0]
+        return layers.in_float32(self.output, jax.nn.silu(self.pooled(pooled)))[:, 0]
 
     def loss(self, batch: dict[str, Array], key: Array | None = None) -> Array:
         return jnp.square(self(batch, key) - batch["targets"])

@@ -7,24 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from experiments.molecules.batches import Molecules, padded
 from experiments.molecules.config import Config
 from experiments.molecules.graphs import Graph, parse
-from experiments.molecules.model import MoleculeModel
+from experiments.molecules.model import MoleculeModel, Molecules, padded
 from experiments.molecules.table import read_table
+from image_transformer import training
 from image_transformer.data.splits import SPLITS
 from image_transformer.messages import require, say
-from image_transformer.training import (
-    Job,
-    RunFolder,
-    TrainedModel,
-    begin,
-    build,
-    by_length,
-    open_run,
-    padded_lengths,
-    restore,
-)
+from image_transformer.training import Job, RunFolder, TrainedModel, begin, build, open_run, restore
 
 BATCH = 64  # for predicting
 
@@ -35,12 +25,12 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
     table = read_table(config.data.source, config.data.smiles, config.data.target)
     data = config.data.replace(source=Path(config.data.source).resolve(), target=table.target)
     splits = table.splits(data.split_seed)
-    training, validation = splits["train"], splits["validation"]
-    mean, deviation = table.values[training].mean(), table.values[training].std()
+    known, validation = splits["train"], splits["validation"]
+    mean, deviation = table.values[known].mean(), table.values[known].std()
     require(0 < deviation < np.inf, f"{table.target} must vary among the training molecules.")
     say(f"Predicting {table.target!r}: " + ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items()) + ".")
 
-    sizes = padded_lengths(np.array([len(graph.traits) for graph in table.graphs]), data.buckets)
+    sizes = training.padded_lengths(np.array([len(graph.traits) for graph in table.graphs]), data.buckets)
     sizes[validation] = sizes.max()
 
     def examples(rows: np.ndarray) -> Molecules:
@@ -53,11 +43,9 @@ def train(config: Config, out: str | Path) -> "MoleculeRun":
         "deviation": float(f"{deviation:.12g}"),
     }
     model, config = build(partial(MoleculeModel, config.model), config.train.seed), replace(config, data=data)
-    seen = table.digests[np.append(training, validation)]  # validation chooses the checkpoint
-    job = Job(
-        config, model, examples(training), examples(validation), "error_per_variance", {"molecules": metadata}, seen
-    )
-    job.fit(folder)
+    seen = table.digests[np.append(known, validation)]  # validation chooses the checkpoint
+    parts = examples(known), examples(validation)
+    Job(config, model, *parts, "error_per_variance", {"molecules": metadata}, seen).fit(folder)
     return MoleculeRun(out)
 
 
@@ -74,7 +62,7 @@ class MoleculeRun(TrainedModel[Config]):
 
     def predict_graphs(self, graphs: list[Graph]) -> np.ndarray:
         predictions, atoms = np.empty(len(graphs)), [len(graph.traits) for graph in graphs]
-        for number, prediction in by_length(self._predict, padded, graphs, atoms, 32, BATCH):
+        for number, prediction in training.by_length(self._predict, padded, graphs, atoms, 32, BATCH):
             predictions[number] = prediction
         return predictions * self.metadata["deviation"] + self.metadata["mean"]
 

@@ -12,13 +12,11 @@ from image_transformer.training import OptimizerConfig, TrainConfig
 class DataConfig(Table):
     section = "data"
     source: str = ""
-    length: int = 512  # tokens in a training example
+    length: Count = 512  # tokens in a training example
     augment: bool = True  # by transposing, and for performances also by stretching time
 
     def check(self) -> None:
-        require(
-            self.length >= 32 and self.length % 32 == 0, f"data.length must be a multiple of 32, not {self.length}."
-        )
+        require(self.length % 32 == 0, f"data.length must be a multiple of 32, not {self.length}.")
 
 
 class ModelConfig(TransformerConfig):

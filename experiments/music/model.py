@@ -10,18 +10,8 @@ from flax import nnx
 from jax import Array
 
 from experiments.music.config import ModelConfig
-from image_transformer.layers import (
-    Layout,
-    SequenceDecoder,
-    Trace,
-    Transformer,
-    Window,
-    dropout,
-    linear,
-    rows,
-    sinusoids,
-    split_keys,
-)
+from image_transformer import layers
+from image_transformer.layers import Layout, Trace, Transformer, dropout, linear, rows, split_keys
 
 
 class LSTM(nnx.Module):
@@ -53,18 +43,16 @@ class MusicModel(nnx.Module):
     def __init__(self, config: ModelConfig, encoding: ModuleType, rngs: nnx.Rngs) -> None:
         self.config, self.period, self.token_shifts = config, encoding.PERIOD, encoding.TOKEN_SHIFTS
         self.start = encoding.VOCABULARY  # stands before the first token
-        self.tokens = nnx.Embed(
-            encoding.VOCABULARY + 1, config.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
-        )
+        self.tokens = nnx.Embed(self.start + 1, config.width, embedding_init=nnx.initializers.normal(1), rngs=rngs)
         self.places = nnx.Embed(encoding.PERIOD, config.width, rngs=rngs)
-        layers = config if config.kind == "relative" else config.replace(relative_distance=0)
-        self.core: Any = LSTM(config, rngs) if config.kind == "lstm" else Transformer(layers, self.layout(1), rngs)
+        own = config if config.kind == "relative" else config.replace(relative_distance=0)
+        self.core: Any = LSTM(config, rngs) if config.kind == "lstm" else Transformer(own, self.layout(1), rngs)
         width = config.lstm_width if config.kind == "lstm" else config.width
         self.output = linear(config, width, encoding.VOCABULARY, rngs, bias=True, last=True)
 
     def layout(self, length: int) -> Layout:
         places = np.arange(length)[:, None]
-        window = Window(min(self.config.window, length))
+        window = layers.Window(min(self.config.window, length))
         return Layout((window,) * self.config.layers, places, np.maximum(places - self.token_shifts, -1))
 
     def log_probs(
@@ -80,7 +68,7 @@ class MusicModel(nnx.Module):
         places = rows(layout.coordinates[:, 0], positions)
         x = self.tokens(jnp.where(places > 0, tokens[:, places - 1], self.start)) + self.places(places % self.period)
         if self.config.kind == "absolute":
-            x += rows(sinusoids(layout.coordinates, self.config.width), positions)
+            x += rows(layers.sinusoids(layout.coordinates, self.config.width), positions)
         hidden, cache = self.core(x, layout, positions=positions, cache=cache, key=key, trace=trace)
         return jax.nn.log_softmax(self.output(hidden).astype(jnp.float32)), cache
 
@@ -91,7 +79,7 @@ class MusicModel(nnx.Module):
         return (self.nats(batch["tokens"], key) * batch["weights"]).sum(1)
 
 
-class MusicDecoder(SequenceDecoder):
+class MusicDecoder(layers.SequenceDecoder):
     def __init__(self, model: MusicModel, length: int) -> None:
         super().__init__(length)
         self.model = model

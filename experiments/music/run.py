@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments.music.config import Config
-from experiments.music.corpus import ENCODINGS, Pieces, piece_digests, read_corpus
-from experiments.music.examples import Crops, Windows
+from experiments.music.corpus import ENCODINGS, Crops, Pieces, Windows, piece_digests, read_corpus
 from experiments.music.model import MusicDecoder, MusicModel
 from image_transformer.data.splits import SPLIT_NAMES, fingerprint
 from image_transformer.layers import Sampling, Trace, checked_seed, sample

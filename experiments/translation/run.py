@@ -10,15 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from sacrebleu.metrics import BLEU
+from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
 from experiments.translation import CPU_BEAMS, OTHER_BEAMS, Search
-from experiments.translation.batches import Encoded, Rows, join_pairs
-from experiments.translation.bleu import bleu_scores
 from experiments.translation.config import Config, DataConfig
 from experiments.translation.corpus import Corpus, Pairs, source_digests, tidy
-from experiments.translation.model import Translator
-from experiments.translation.search import beam_search
-from experiments.translation.subwords import PAD, Subwords, Tokens, padded
+from experiments.translation.model import Translator, beam_search
+from experiments.translation.subwords import PAD, Encoded, Rows, Subwords, Tokens, join_pairs, padded
 from image_transformer import devices
 from image_transformer.data.splits import digests, fingerprint
 from image_transformer.messages import counted, progress, require, say
@@ -38,10 +37,8 @@ def train(config: Config, out: str | Path) -> "TranslationRun":
     kept = Subwords.read(folder.path / SUBWORDS) if folder.checkpoints.steps() else None
     subwords, examples, metadata, sources = prepared(config.data, kept)
     model = build(partial(Translator, config.model, len(subwords), config.data.length), config.train.seed)
-    job = Job(
-        config, model, *examples, "nats_per_token", {"translation": metadata}, sources, {SUBWORDS: subwords.stored}
-    )
-    job.fit(folder)
+    files = {SUBWORDS: subwords.stored}
+    Job(config, model, *examples, "nats_per_token", {"translation": metadata}, sources, files).fit(folder)
     return TranslationRun(out)
 
 
@@ -140,3 +137,17 @@ class TranslationRun(TrainedModel[Config]):
         target = self.search([source])[0]
         weights = self.on_one_device(Translator.cross_attention)(np.array([source]), np.array([target]))[0]
         return self.subwords.spelled(source), self.subwords.spelled(target), np.asarray(weights)
+
+
+def bleu_scores(translations: list[str], references: list[str], language: str) -> dict[str, Any]:
+    normaliser, tokeniser = MosesPunctNormalizer(language), MosesTokenizer(language)
+
+    def tokenised(lines: list[str]) -> list[str]:
+        return [tokeniser.tokenize(normaliser.normalize(line.lower()), return_str=True) for line in lines]
+
+    cased, lowercased = BLEU(tokenize="zh" if language == "zh" else "13a"), BLEU(tokenize="none", force=True)
+    return {
+        "bleu": cased.corpus_score(translations, [references]).score,
+        "signature": str(cased.get_signature()),
+        "bleu_lowercased_tokenised": lowercased.corpus_score(tokenised(translations), [tokenised(references)]).score,
+    }

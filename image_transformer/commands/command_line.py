@@ -108,9 +108,8 @@ class Brief(logging.StreamHandler):
 
 def shorten_library_output() -> None:
     logging.basicConfig(handlers=[Brief()])
-    sys.unraisablehook = lambda event: logging.getLogger("python").error(
-        event.err_msg or "Exception ignored", exc_info=event.exc_value
-    )
+    log = logging.getLogger("python").error
+    sys.unraisablehook = lambda event: log(event.err_msg or "Exception ignored", exc_info=event.exc_value)
 
 
 def carry_out(args: argparse.Namespace) -> None:

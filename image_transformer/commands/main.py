@@ -3,23 +3,14 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import image_transformer as it
-from image_transformer.commands.command_line import (
-    EXPERIMENT,
-    Parser,
-    add_plugin_option,
-    add_training_options,
-    carry_out,
-    config_from,
-    figure_path,
-    local_path,
-    with_flags,
-)
+from image_transformer.commands import command_line
+from image_transformer.commands.command_line import AddOption, Command, Parser, figure_path, local_path, with_flags
 from image_transformer.files import write_whole
 from image_transformer.messages import require, say, show
 from image_transformer.settings import UPSCALING_TEMPERATURE, parse_grid, parse_override
@@ -30,7 +21,7 @@ def base_config(args: argparse.Namespace) -> "it.Config":
     if not args.init_from:
         return it.Config()
     from image_transformer.run import folder_of
-    from image_transformer.workflows.fine_tuning import defaults_after
+    from image_transformer.workflows.experiment import defaults_after
 
     return defaults_after(folder_of(args.init_from).read_config(it.Config()))
 
@@ -43,7 +34,7 @@ def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
 
 
 def train(args: argparse.Namespace) -> None:
-    config = config_from(args, base_config(args), {})
+    config = command_line.config_from(args, base_config(args), {})
     require(args.dry_run or not args.json, "--json goes with --dry-run. A run's figures are in its metrics.jsonl.")
     if args.dry_run:
         forecast = it.dry_run(config, folder_for(args), args.init_from)
@@ -81,7 +72,7 @@ def plot(args: argparse.Namespace) -> None:
     from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots import save_figure
     from image_transformer.run import folder_of
-    from image_transformer.workflows.reports import curves_figure
+    from image_transformer.workflows.experiment import curves_figure
 
     require_harmless(args.out, map(folder_of, args.runs))
     save_figure(curves_figure(args.runs), args.out)
@@ -118,10 +109,10 @@ def parser() -> Parser:
     root = Parser(prog="image-transformer", description="Train, score and sample autoregressive image models.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True) -> Parser:
+    def command(name: str, function: Command, summary: str, hosts: bool = True) -> Parser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(command=function, name=name)
-        add_plugin_option(subparser)
+        command_line.add_plugin_option(subparser)
         if hosts:
             add = subparser.add_argument_group("on several hosts, each running the same command").add_argument
             add("--cluster", action="store_true", help="let JAX find the others, under Slurm, MPI or on a TPU pod")
@@ -130,21 +121,17 @@ def parser() -> Parser:
             add("--host-index", type=int, metavar="I", help="with --coordinator: this host's, from 0")
         return subparser
 
-    def command_on_a_run(
-        name: str, function: Callable[[argparse.Namespace], None], summary: str, hosts: bool = True
-    ) -> Parser:
-        subparser = command(name, function, summary, hosts)
-        subparser.add_argument("run", metavar="RUN", help="a run's folder, or pretrained")
-        subparser.add_argument(
-            "--checkpoint", default="best", help="best on validation (the default), latest or a step"
-        )
-        return subparser
+    def on_a_run(name: str, function: Command, summary: str, hosts: bool = True) -> AddOption:
+        add = command(name, function, summary, hosts).add_argument
+        add("run", metavar="RUN", help="a run's folder, or pretrained")
+        add("--checkpoint", default="best", help="best on validation (the default), latest or a step")
+        return add
 
     data_help = "photos, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
     training = command("train", train, "Train a model, or resume. With no arguments, the quickstart.")
     sweeping = command("sweep", sweep, "Train a grid of settings and seeds, and rank them on validation images.")
     for subparser, example in ((training, "model.width=128"), (sweeping, "model.width=64,128")):
-        add_training_options(subparser, data_help, example)
+        command_line.add_training_options(subparser, data_help, example)
         subparser.add_argument("--out", metavar="FOLDER", help="(default: one under runs/)")
         subparser.add_argument("--init-from", metavar="RUN", help="start from this run's model and weights")
     training.add_argument("--seed", type=int, metavar="N")
@@ -154,7 +141,7 @@ def parser() -> Parser:
     training.add_argument("--json", action="store_true", help="with --dry-run: print one JSON object")
     sweeping.add_argument("--seeds", type=int, nargs="+", default=[], metavar="N")
 
-    add = command_on_a_run("evaluate", evaluate, "Measure exact bits/dim.").add_argument
+    add = on_a_run("evaluate", evaluate, "Measure exact bits/dim.")
     add("--data", help=f"{data_help} (default: the run's own)")
     add("--split", help="train, validation, test (the default), TFDS notation, or all of data without splits")
     add("--limit", type=int, metavar="N", help="score only the first N images")
@@ -170,7 +157,7 @@ def parser() -> Parser:
         ("complete", 4, "Sample the rest of pictures, keeping their top rows."),
         ("upscale", 4, "Enlarge low-resolution pictures with a super-resolution run."),
     ):
-        add = command_on_a_run(name, sample, summary).add_argument
+        add = on_a_run(name, sample, summary)
         if name != "sample":
             add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
         if name == "complete":
@@ -179,14 +166,8 @@ def parser() -> Parser:
         add("-n", type=int, default=count, help=f"images in each row (default: {count})")
         several: Any = "+" if name == "sample" else None
         usual = UPSCALING_TEMPERATURE if name == "upscale" else 1.0
-        add(
-            "--temperature",
-            type=float,
-            nargs=several,
-            default=[usual] if several else usual,
-            metavar="T",
-            help=f"0 is greedy (default: {usual:g})",
-        )
+        default, meaning = [usual] if several else usual, f"0 is greedy (default: {usual:g})"
+        add("--temperature", type=float, nargs=several, default=default, metavar="T", help=meaning)
         add("--top-k", type=int, metavar="K", help="sample from the K likeliest values")
         add("--top-p", type=float, metavar="P", help="sample from the likeliest values that make up this share")
         add("--label", nargs=several, help="a class's name or number")
@@ -198,9 +179,7 @@ def parser() -> Parser:
     add("runs", nargs="+", metavar="RUN")
     add("--out", type=figure_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
 
-    add = command_on_a_run(
-        "human-test", human_test, "Write a web page that asks which picture is real.", hosts=False
-    ).add_argument
+    add = on_a_run("human-test", human_test, "Write a web page that asks which picture is real.", hosts=False)
     add("--out", type=local_path, required=True, metavar="FILE.html")
     add("--data", help="whose test split gives the real pictures (default: the run's own)")
     add("--temperature", type=float, nargs="+", default=[0.9, 1.0], metavar="T", help="(default: 0.9 1)")
@@ -210,7 +189,7 @@ def parser() -> Parser:
     add("--seed", type=int, default=0, metavar="N")
 
     add = command("benchmark", benchmark, "Time an experiment's model on random images.", hosts=False).add_argument
-    add("experiment", nargs="?", metavar="EXPERIMENT", help=EXPERIMENT)
+    add("experiment", nargs="?", metavar="EXPERIMENT", help=command_line.EXPERIMENT)
     jobs = ["train", "score", "sample", "complete"]
     add("--jobs", nargs="+", choices=jobs, default=jobs[:3], metavar="JOB", help=f"of {', '.join(jobs)}")
     add("--batch-sizes", type=int, nargs="+", metavar="N", help="(default: a few that suit the device)")
@@ -221,4 +200,4 @@ def parser() -> Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    carry_out(parser().parse_args(arguments))
+    command_line.carry_out(parser().parse_args(arguments))

@@ -14,7 +14,7 @@ from image_transformer import hosts
 from image_transformer.commands.outputs import require_harmless
 from image_transformer.data.loading import read_images, sizes_in
 from image_transformer.data.source import ImageShape
-from image_transformer.evaluation.super_resolution import beside_bicubic
+from image_transformer.evaluation.scores import beside_bicubic
 from image_transformer.layers.decoding import Sampling
 from image_transformer.messages import counted, progress, require, say
 from image_transformer.model.conditioners import Conditioner

@@ -13,17 +13,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from image_transformer.data import splits as split_names
 from image_transformer.data.source import Item, Source, cached, stamp_of
-from image_transformer.data.splits import (
-    FILLERS,
-    SPLIT_NAMES,
-    SPLIT_WORDS,
-    SPLITS,
-    as_text,
-    listed,
-    split_word,
-    splits_among,
-)
+from image_transformer.data.splits import FILLERS, SPLIT_WORDS, SPLITS, as_text, listed, split_word, splits_among
 from image_transformer.messages import UserError, counted, require, require_library, say
 
 IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "arr_0")
@@ -57,8 +49,8 @@ def sort_keys(keys: list[str], legacy: bool) -> dict[str, dict[str, str]]:
     if legacy:
         for key in keys:
             words = re.split(r"[_\-/ ]", key.lower())
-            split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
-            by_split[split]["_".join(word for word in words if word not in SPLIT_NAMES) or "images"] = key
+            split = next((split_names.SPLIT_NAMES[word] for word in words if word in split_names.SPLIT_NAMES), "all")
+            by_split[split]["_".join(word for word in words if word not in split_names.SPLIT_NAMES) or "images"] = key
         return by_split
     # A key that names images, such as train_images, has a better claim than train_raw.
     vague = {key for key in keys if (rest := split_word(key)[1]) and set(rest).isdisjoint(IMAGE_KEYS)}

@@ -7,20 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
+from image_transformer.data import splits as split_names
 from image_transformer.data.arrays import LABEL_KEYS, find_cifar, read_arrays, read_cifar, read_photos
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
 from image_transformer.data.source import DataConfig, Item, Source, stamp_of
-from image_transformer.data.splits import (
-    FILLERS,
-    SPLIT_WORDS,
-    SPLITS,
-    as_text,
-    exact_splits,
-    listed,
-    split_word,
-    splits_among,
-    words_of,
-)
+from image_transformer.data.splits import FILLERS, SPLITS, as_text, exact_splits, listed, split_word, splits_among
 from image_transformer.messages import UserError, require, say
 
 __all__ = ["files_in", "require_no_buried_splits"]
@@ -224,14 +215,16 @@ def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[s
 
 def require_no_unclear_splits(folders: list[Path], read_as_train: list[str]) -> None:
     """Two folders that look like splits, though their names do not settle it, must not be trained on as classes."""
-    meanings = {path: (SPLIT_WORDS.get(word), rest) for path in folders for word, rest in [split_word(path.name)]}
+    meanings = {
+        path: (split_names.SPLIT_WORDS.get(word), rest) for path in folders for word, rest in [split_word(path.name)]
+    }
     trains = [path for path, (split, _) in meanings.items() if split == "train"]
     held_out = [path for path, (split, _) in meanings.items() if split in ("validation", "test")]
     for train, other in product(trains, held_out):
         if train.name in read_as_train and classes_in(train):
             continue  # it is the split, and the other is left out
         # As cars_train and cars_test are, but not train_track and test_track.
-        paired = meanings[train][1] == meanings[other][1] == tuple(words_of(other.name)[:-1])
+        paired = meanings[train][1] == meanings[other][1] == tuple(split_names.words_of(other.name)[:-1])
         require(
             not (paired or len(folders) == 2 or classes_in(train) & classes_in(other) - FILLERS),
             f"{train} and {other.name} may be splits or classes. Rename them: to train and "

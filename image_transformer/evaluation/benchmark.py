@@ -21,7 +21,7 @@ from image_transformer.layers.kernels import tiling
 from image_transformer.model.image_model import ImageModel
 from image_transformer.run import Run
 from image_transformer.settings import load_plugin
-from image_transformer.training.trainer import Trainer
+from image_transformer.training.trainer import Job, Trainer
 from image_transformer.training.weights import split
 
 CLASSES = "0123456789"
@@ -71,8 +71,8 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
     examples = replace(Split.of(images), labels=np.arange(count, dtype=np.int32) % len(CLASSES))
 
     if job == "train":
-        train = config.train.replace(batch_size=count)
-        trainer = Trainer(model, examples, examples, train, config.optimizer, "bits_per_dim")
+        sized = replace(config, train=config.train.replace(batch_size=count))
+        trainer = Trainer(Job(sized, model, examples, examples, "bits_per_dim"))
         first = timed(lambda: trainer.time_steps(1))
         each = trainer.seconds_per_step(seconds)
     else:

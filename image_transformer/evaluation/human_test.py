@@ -44,9 +44,8 @@ def human_test_page(
         conditions: dict = {name: array[which] for name, array in given.items()}
         fakes = run.sample(pairs, temperature, seed=int(random.integers(2**32)), **conditions)
         for real, fake, side in zip(reals[which], fakes, random.integers(2, size=pairs).tolist(), strict=True):
-            trials.append(
-                {"pair": data_url((fake, real) if side else (real, fake)), "real": side, "temperature": temperature}
-            )
+            pair = data_url((fake, real) if side else (real, fake))
+            trials.append({"pair": pair, "real": side, "temperature": temperature})
     test = {"title": title, "run": run.name, "step": run.step, "seconds": seconds, "trials": trials}
     # With no "<" in it, no text of the user's can end the script element that holds this.
     page = files(__package__).joinpath("human_test.html").read_text(encoding="utf-8")

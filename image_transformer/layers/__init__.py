@@ -1,20 +1,11 @@
 """A transformer over any sequence, and its decoding loop. Nothing here knows of images."""
 
-from image_transformer.layers.attention import Memory, SelfAttention, TokenInfo, Trace
-from image_transformer.layers.decoding import Sampling, SequenceDecoder, checked_seed, decode, sample
-from image_transformer.layers.kernels import attention_and_weights, dense_attention
-from image_transformer.layers.patterns import Layout, Pattern, Window, rows
-from image_transformer.layers.primitives import (
-    Norm,
-    TransformerConfig,
-    as_matrix,
-    dropout,
-    in_float32,
-    linear,
-    sinusoids,
-    split_keys,
-)
-from image_transformer.layers.transformer import Layer, LayerCache, Transformer
+from .attention import Memory, SelfAttention, TokenInfo, Trace
+from .decoding import Sampling, SequenceDecoder, checked_seed, decode, sample
+from .kernels import attention_and_weights, dense_attention
+from .patterns import Layout, Pattern, Window, rows
+from .primitives import Norm, TransformerConfig, as_matrix, dropout, in_float32, linear, sinusoids, split_keys
+from .transformer import Layer, LayerCache, Transformer
 
 __all__ = ["Layer", "LayerCache", "Layout", "Memory", "Norm", "Pattern", "Sampling", "SelfAttention", "SequenceDecoder"]
 __all__ += ["TokenInfo", "Trace", "Transformer", "TransformerConfig", "Window", "as_matrix", "attention_and_weights"]

@@ -13,17 +13,8 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from image_transformer import devices
-from image_transformer.layers.kernels import (
-    LARGEST_CUDNN_HEAD,
-    Attended,
-    Keys,
-    Queries,
-    Values,
-    blocked_attention,
-    cudnn_attention,
-    dense_attention,
-    heads_first_attention,
-)
+from image_transformer.layers import kernels
+from image_transformer.layers.kernels import Attended, Keys, Queries, Values
 from image_transformer.layers.kv_cache import KVCache
 from image_transformer.layers.patterns import Layout, Pattern, StepPositions
 from image_transformer.layers.primitives import Hidden, TransformerConfig, apply_rope, linear, rms_norm
@@ -43,22 +34,22 @@ def attention(
     """Every query of a sequence attends to the keys that a pattern or a mask shows it, or with neither to all."""
     if mask is not None:
         assert pattern is None, "a mask would replace the pattern"
-        return dense_attention(queries, keys, values, mask)
+        return kernels.dense_attention(queries, keys, values, mask)
     if relative is not None and pattern:
         return skewed_attention(queries, keys, values, pattern, relative)
     kernel = kernel_name(queries.dtype, keys.shape[-1], values.shape[-1])
     if kernel == "cuDNN":
-        return cudnn_attention(queries, keys, values, pattern)
+        return kernels.cudnn_attention(queries, keys, values, pattern)
     if kernel == "splash" and pattern:
         from image_transformer.layers.splash import splash_attention  # slow to import
 
         return splash_attention(queries, keys, values, pattern)
-    return blocked_attention(queries, keys, values, pattern)
+    return kernels.blocked_attention(queries, keys, values, pattern)
 
 
 def kernel_name(dtype: Any, key_dim: int, value_dim: int) -> str:
     """The fused kernels are for half precision. A relative bias on a grid makes keys longer than values."""
-    if dtype == jnp.bfloat16 and devices.platform() == "gpu" and key_dim <= LARGEST_CUDNN_HEAD:
+    if dtype == jnp.bfloat16 and devices.platform() == "gpu" and key_dim <= kernels.LARGEST_CUDNN_HEAD:
         return "cuDNN"
     if dtype == jnp.bfloat16 and devices.platform() == "tpu" and key_dim == value_dim:
         return "splash"
@@ -157,7 +148,7 @@ class SelfAttention(Attention):
         queries, (keys, values), relative = self.queries(x), self.keys_and_values(x), None
         if info.rope is not None:
             queries, keys = apply_rope(queries, info.rope), apply_rope(keys, info.rope)
-        if self.config.relative_distance and skews(info.layout):
+        if self.config.relative_distance and info.layout.skews:
             relative = self.relative[0]
         elif self.config.relative_distance:
             queries, keys = fold_in_bias(queries, keys, self.relative[...], info.coordinates, info.layout.extents)
@@ -168,12 +159,7 @@ class SelfAttention(Attention):
             return self.merge_heads(attention(queries, keys, values, pattern, info.mask, relative)), cache
         cache, cached, held, mask = cache.update(keys, values, info.positions)
         bias = None if relative is None else relative_bias(queries, relative, held - info.positions[:, None])
-        return self.merge_heads(heads_first_attention(queries, *cached, mask, bias)), cache
-
-
-def skews(layout: Layout) -> bool:
-    """A relative bias is skewed along a sequence that is read in order, and otherwise folded into the keys."""
-    return len(layout.extents) == 1 and layout.patterns[0] is not None
+        return self.merge_heads(kernels.heads_first_attention(queries, *cached, mask, bias)), cache
 
 
 class CrossAttention(Attention):
@@ -190,5 +176,5 @@ class CrossAttention(Attention):
         if info.positions is None:
             attended = attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask)
         else:
-            attended = heads_first_attention(queries, keys, values, mask)
+            attended = kernels.heads_first_attention(queries, keys, values, mask)
         return self.merge_heads(attended).reshape(x.shape)

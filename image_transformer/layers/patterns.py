@@ -114,6 +114,11 @@ class Layout:
     def extents(self) -> tuple[int, ...]:
         return tuple((self.coordinates.max(0) + 1).tolist())
 
+    @property
+    def skews(self) -> bool:
+        """A relative bias is skewed along a sequence that is read in order, and otherwise folded into the keys."""
+        return len(self.extents) == 1 and self.patterns[0] is not None
+
 
 def rows(table: np.ndarray, positions: Array | None) -> Array:
     """A table's rows for one decoding step, or all of them for the whole sequence."""

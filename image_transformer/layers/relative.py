@@ -11,19 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from image_transformer import devices
-from image_transformer.layers.kernels import (
-    Attended,
-    Keys,
-    Queries,
-    Values,
-    attention_and_weights,
-    cut,
-    fit_at_once,
-    join,
-)
+from image_transformer.layers import kernels
+from image_transformer.layers.kernels import Attended, Keys, Queries, Values, attention_and_weights, cut, join
 from image_transformer.layers.patterns import Pattern
 
 TILE = 64  # queries at a time, at most
@@ -34,10 +26,8 @@ def rows_for(offsets: ArrayLike, table: Array) -> Array:
     return jnp.clip(offsets, -farthest, farthest) + farthest
 
 
-def relative_bias(
-    queries: Queries, table: Array, offsets: Int[Array, "queries keys"]
-) -> Float[Array, "_ _ queries keys"]:
-    """Each query's bias at each of its offsets, for each example and head."""
+def relative_bias(queries: Queries, table: Array, offsets: Int[Array, "queries keys"]) -> Array:
+    """Each query's bias at each of its offsets, [batch, heads, queries, keys]."""
     # The look-up's gradient is a scatter, which must add in float32.
     bias = jnp.matmul(queries.swapaxes(1, 2), table.astype(queries.dtype).mT).astype(jnp.float32)
     return jnp.take_along_axis(bias, rows_for(offsets, table)[None, None], -1).astype(queries.dtype)
@@ -99,6 +89,6 @@ def skewed_attention(
 
     tiles = cut(queries * head_dim**-0.5, tile).transpose(1, 0, 3, 2, 4)
     # A CPU is faster in a loop at any size, since it then copies no keys.
-    together = devices.platform() != "cpu" and fit_at_once(tiles.size // head_dim * (reach + tile))
+    together = devices.platform() != "cpu" and kernels.fit_at_once(tiles.size // head_dim * (reach + tile))
     each = jax.vmap(one_tile) if together else partial(jax.lax.map, one_tile)
     return join(each((tiles, tile * jnp.arange(len(tiles)))).transpose(1, 0, 3, 2, 4), length)

@@ -41,9 +41,7 @@ def splash_attention(
     length, heads, head_dim = queries.shape[1:]
     masks = splash.MultiHeadMask([PatternMask(pattern, length)] * heads)
     block = block_size(pattern, length)
-    sizes = splash.BlockSizes(
-        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
-    )
+    sizes = splash.BlockSizes(**{f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")})
     kernel = splash.make_splash_mha_single_device(masks, block_sizes=sizes, interpret=interpret)
     padding = (0, 0), (0, -length % block), (0, 0), (0, 0)
     heads_first = (jnp.pad(x, padding).swapaxes(1, 2) for x in (queries * head_dim**-0.5, keys, values))

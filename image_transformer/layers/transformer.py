@@ -11,29 +11,11 @@ from flax import nnx
 from jax import Array
 
 from image_transformer import devices
-from image_transformer.layers.attention import (
-    CrossAttention,
-    Mask,
-    Memory,
-    SelfAttention,
-    TokenInfo,
-    Trace,
-    kernel_name,
-    skews,
-)
+from image_transformer.layers import attention, primitives
+from image_transformer.layers.attention import Mask, Memory, SelfAttention, TokenInfo, Trace
 from image_transformer.layers.kv_cache import KVCache, read, write
 from image_transformer.layers.patterns import Layout, Pattern, StepPositions, rows
-from image_transformer.layers.primitives import (
-    DropoutKey,
-    Hidden,
-    Norm,
-    TransformerConfig,
-    as_matrix,
-    dropout,
-    linear,
-    rope_table,
-    split_keys,
-)
+from image_transformer.layers.primitives import DropoutKey, Hidden, Norm, TransformerConfig, dropout, linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -75,7 +57,7 @@ class FeedForward(nnx.Module):
                 others = [read(cache, neighbours) for neighbours in info.neighbours.T]
             # The factor lets these multiples learn faster than the other parameters that Adam trains.
             for other, multiple in zip(others, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += as_matrix(partial(jnp.multiply, multiple), other)
+                x += primitives.as_matrix(partial(jnp.multiply, multiple), other)
         return self.down(ACTIVATIONS[self.config.switches.activation](self.up(x))), cache
 
 
@@ -101,13 +83,13 @@ class Layer(nnx.Module):
             self.macaron, self.macaron_norm = FeedForward(config, layout, rngs), Norm(config)
         self.attention, self.attention_norm = self.self_attention(config, layout, rngs), Norm(config)
         if cross:
-            self.cross_attention, self.cross_attention_norm = CrossAttention(config, rngs), Norm(config)
+            self.cross_attention, self.cross_attention_norm = attention.CrossAttention(config, rngs), Norm(config)
         self.feed_forward, self.feed_forward_norm = FeedForward(config, layout, rngs), Norm(config)
 
     def __call__(
         self, x: Hidden, pattern: Pattern | None, info: TokenInfo, memory: Any, cache: LayerCache, key: DropoutKey
     ) -> tuple[Hidden, LayerCache]:
-        keys, (kv, inputs, macaron_inputs) = split_keys(key, 4), cache
+        keys, (kv, inputs, macaron_inputs) = primitives.split_keys(key, 4), cache
         if self.config.macaron:
             y, macaron_inputs = self.macaron(self.pre_norm(x, self.macaron_norm), info, macaron_inputs)
             x = self.residual(x, y, self.macaron_norm, keys[0])
@@ -138,8 +120,8 @@ class Transformer(nnx.Module):
         if config.pre_norm:
             self.final_norm = Norm(config)
         if layout.patterns[0]:
-            skewed = config.relative_distance and skews(layout)
-            self.attention_kernel = "skewed" if skewed else kernel_name(self.dtype, *self.head_dims(layout))
+            skewed = config.relative_distance and layout.skews
+            self.attention_kernel = "skewed" if skewed else attention.kernel_name(self.dtype, *self.head_dims(layout))
 
     def __call__(
         self,
@@ -154,11 +136,13 @@ class Transformer(nnx.Module):
         extras: Any = None,  # for a layer of your own
     ) -> tuple[Hidden, list[LayerCache]]:
         config = self.config
-        rope = rows(rope_table(layout.coordinates, config.head_size), positions) if config.uses_rope else None
+        rope = (
+            rows(primitives.rope_table(layout.coordinates, config.head_size), positions) if config.uses_rope else None
+        )
         coordinates, neighbours = rows(layout.coordinates, positions), rows(layout.neighbours, positions)
         info = TokenInfo(layout, positions, coordinates, neighbours, rope, mask, extras, trace)
 
-        input_key, *keys = split_keys(key, len(self.layers) + 1)
+        input_key, *keys = primitives.split_keys(key, len(self.layers) + 1)
         x = dropout(x.astype(self.dtype), config.dropout * config.switches.input_dropout, input_key)
         states, updated = trace.states if trace else [], []
         states.append(x)
@@ -177,7 +161,7 @@ class Transformer(nnx.Module):
 
     def head_dims(self, layout: Layout) -> tuple[int, int]:
         """The lengths of a head's keys and values."""
-        folded = self.config.relative_distance and not skews(layout)
+        folded = self.config.relative_distance and not layout.skews
         return self.config.head_size + (sum(layout.extents) if folded else 0), self.config.head_size
 
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[LayerCache]:

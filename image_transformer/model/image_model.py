@@ -158,9 +158,7 @@ class ImageModel(nnx.Module):
     def condition(self, batch: Batch, key: DropoutKey = None) -> Condition:
         given = self.given(batch)
         keys = [key] if len(given) == 1 else split_keys(key, len(given))
-        encoded = {
-            name: self.conditioners[name].encode(given[name], own) for name, own in zip(given, keys, strict=True)
-        }
+        encoded = {name: self.conditioners[name].encode(given[name], keys[n]) for n, name in enumerate(given)}
         memories = [tokens for name in given if (tokens := self.conditioners[name].memory(encoded[name])) is not None]
         return Condition(encoded, self.transformer.memory(jnp.concatenate(memories, 1)) if memories else None)
 

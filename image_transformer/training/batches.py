@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import chain, groupby
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -107,7 +107,6 @@ def turn(step: int, sizes: np.ndarray) -> tuple[int, int]:
     return int(bucket), int(had[bucket])
 
 
-Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]  # a model's batch, of any length
 
 
@@ -115,9 +114,7 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def in_batches(
-    function: Callable[[Any], Any], read: Callable[[np.ndarray], Any], count: int, largest: int
-) -> Iterator[Any]:
+def in_batches(function: Callable, read: Callable[[np.ndarray], Any], count: int, largest: int) -> Iterator[Any]:
     """Read the examples 0 to count - 1 in equal batches, and yield the results of `function` on every host.
 
     The last batch is padded with repeats, whose results are dropped. A small count is rounded up to a power
@@ -137,14 +134,9 @@ def in_batches(
 
 
 def by_length(
-    function: Callable[[Any], jax.Array],
-    pad: Callable[[list[Item], int], Any],
-    items: Sequence[Item],
-    lengths: Sequence[int],
-    shortest: int,
-    largest: int,
+    function: Callable, pad: Callable, items: Sequence, lengths: Sequence[int], shortest: int, largest: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each item's number and result. Items of like length go together, padded to a power of two."""
+    """Yield each item's number and result. `pad(items, length)` batches those of like length, to a power of two."""
     order = sorted(range(len(items)), key=lengths.__getitem__)
     for length, group in groupby(order, lambda n: max(power_of_two(lengths[n]), shortest)):
         own = np.fromiter(group, int)

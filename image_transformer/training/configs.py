@@ -5,20 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
+from image_transformer import settings
 from image_transformer.files import location
 from image_transformer.messages import require
-from image_transformer.settings import (
-    AnyConfig,
-    Count,
-    NonNegative,
-    Range,
-    Settings,
-    Table,
-    declared_in,
-    nearest,
-    read_toml,
-    replace,
-)
+from image_transformer.settings import AnyConfig, Count, NonNegative, Range, Settings, Table
 from image_transformer.training.migrations import upgraded_settings
 
 PACKAGE = Path(__file__).parent.parent
@@ -50,18 +40,16 @@ def experiment_file(experiment: str | Path, folder: Path = Path()) -> Path:
     shipped = {file.stem: file for file in EXPERIMENTS.glob("*.toml")}
     if not path.is_file() and str(experiment) in shipped:
         return shipped[str(experiment)]
-    require(
-        path.is_file(),
-        f"There is no experiment file at {path}. The package has some, named like {nearest(path.stem, shipped)}.",
-    )
+    example = settings.nearest(path.stem, shipped)
+    require(path.is_file(), f"There is no experiment file at {path}. The package has some, named like {example}.")
     return path
 
 
 def read_layers(defaults: Any, experiment: str | Path | None) -> list[Settings]:
     """The settings of any `base` that the experiment file names, and then its own."""
-    files = [read_toml(path := experiment_file(experiment))] if experiment else []
+    files = [settings.read_toml(path := experiment_file(experiment))] if experiment else []
     if files and "base" in files[0]:
-        files.insert(0, read_toml(base := experiment_file(str(files[0].pop("base")), path.parent)))
+        files.insert(0, settings.read_toml(base := experiment_file(str(files[0].pop("base")), path.parent)))
         require("base" not in files[0], f"A base may have no base of its own, and {base} has. Start from that one.")
     return [upgraded_settings(defaults, file) for file in files]
 
@@ -72,9 +60,9 @@ def layered(defaults: AnyConfig, experiment: str | Path | None, overrides: Setti
     for layer in layers:
         if "train.minutes" in layer:
             require(layer.setdefault("train.steps") is None, "Give train.steps or train.minutes, not both.")
-    return replace(defaults, *layers)
+    return settings.replace(defaults, *layers)
 
 
 def owned_keys(defaults: Any, experiment: str | Path | None, overrides: Settings) -> Iterable[str]:
     """The keys that `layered` would accept among these overrides, given the kinds that all the layers choose."""
-    return declared_in(defaults, dict(ChainMap(overrides, *read_layers(defaults, experiment)[::-1])))
+    return settings.declared_in(defaults, dict(ChainMap(overrides, *read_layers(defaults, experiment)[::-1])))

@@ -21,19 +21,10 @@ import filelock
 import jax
 import numpy as np
 
-from image_transformer import devices, hosts
+from image_transformer import devices, hosts, settings
 from image_transformer.files import cache_root, in_a_bucket, location, write_whole
 from image_transformer.messages import UserError, counted, require, say
-from image_transformer.settings import (
-    AnyConfig,
-    declared_in,
-    flatten,
-    read_toml,
-    replace,
-    settings_of,
-    stated_keys,
-    tables_of,
-)
+from image_transformer.settings import AnyConfig, flatten, read_toml, settings_of, stated_keys, tables_of
 from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.configs import layered
 from image_transformer.training.migrations import FORMAT_VERSION, added_since, upgraded_record
@@ -108,7 +99,9 @@ class RunFolder:
     def read_config(self, defaults: AnyConfig) -> AnyConfig:
         """The run's own config. A default must not stand in for a setting that the file has lost."""
         stored, newer = read_toml(self.config_file), added_since(self.record["format_version"])
-        expected = {key for key, setting in declared_in(defaults, stored).items() if setting.default is not None}
+        expected = {
+            key for key, setting in settings.declared_in(defaults, stored).items() if setting.default is not None
+        }
         lost = sorted(expected - stored.keys() - newer - {"train.minutes"})
         require(
             not lost,
@@ -122,7 +115,7 @@ class RunFolder:
         if not self.record_file.is_file() or not (self.checkpoints.steps() or read_metrics(self.path)):
             return config
         now, stated = settings_of(config), stated_keys(config) | set(self.record.get("stated", ()))
-        resumed = replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})
+        resumed = settings.replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})
         if kept := [f"{key} = {value}" for key, value in settings_of(resumed).items() if value != now.get(key, value)]:
             say(f"{self.path} keeps the settings that it began with: {', '.join(kept)}.")
         return resumed
@@ -162,9 +155,7 @@ class RunFolder:
                     raise
 
     @contextmanager
-    def claim(
-        self, config: Any, metadata: dict[str, Any], hashes: np.ndarray, files: dict[str, bytes] | None = None
-    ) -> Iterator[None]:
+    def claim(self, config: Any, metadata: dict[str, Any], hashes: np.ndarray, files: Any) -> Iterator[None]:
         """Hold the folder for training: a new run's, or one with the same config and metadata.
 
         A new run gets the hashes of its training examples, and any other files.
@@ -179,7 +170,7 @@ class RunFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
                     self.require_usable(config, metadata)  # another run may have come before the lock
-                    self.start_or_resume(config, metadata, {TRAINED_ON: stored.getvalue(), **(files or {})})
+                    self.start_or_resume(config, metadata, {TRAINED_ON: stored.getvalue(), **files})
                     note_data(self.absolute_path, settings_of(config).get("data.source", ""))
             yield
 
@@ -238,10 +229,7 @@ class RunFolder:
             for key in sorted((before.keys() | now.keys()) - PLACES - MEANS)
             if before.get(key) != now.get(key)
         ]
-        require(
-            not changed,
-            f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.",
-        )
+        require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.")
 
 
 HEARTBEAT_SECONDS = 5.0

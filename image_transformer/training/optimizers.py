@@ -96,13 +96,11 @@ def make_optimizer(config: OptimizerConfig, total_steps: ArrayLike) -> optax.Gra
     """`total_steps` may be traced, so that one compiled step serves a run of any length."""
     kind = config.part("kind")()
     direction, rate = kind.for_hidden_matrices(config.learning_rate)
+    hidden = optax.chain(direction, optax.add_decayed_weights(config.weight_decay), optax.scale(rate))
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         optax.partition(
-            {
-                "hidden": optax.chain(direction, optax.add_decayed_weights(config.weight_decay), optax.scale(rate)),
-                "other": optax.chain(kind.direction(), optax.scale(config.learning_rate)),
-            },
+            {"hidden": hidden, "other": optax.chain(kind.direction(), optax.scale(config.learning_rate))},
             lambda params: jax.tree.map(lambda hidden: "hidden" if hidden else "other", is_hidden_matrix(params)),
         ),
         optax.scale_by_schedule(lambda count: -schedule(config, count, total_steps)),

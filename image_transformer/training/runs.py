@@ -1,9 +1,9 @@
-"""What every kind of run shares, whatever its data: fitting a model in a folder, and opening it again."""
+"""What every kind of run shares, whatever its data: how its training begins, and how it is opened again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 import jax
 import numpy as np
@@ -12,11 +12,9 @@ from flax import nnx
 from image_transformer import devices
 from image_transformer.messages import require, require_library, say
 from image_transformer.settings import AnyConfig
-from image_transformer.training.batches import Examples
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import Row, has_tensorboard, read_metrics
 from image_transformer.training.step import scored_item
-from image_transformer.training.trainer import Trainer
 from image_transformer.training.weights import abstract_model, describe, on_devices, split, with_weights
 
 
@@ -27,32 +25,6 @@ def begin(folder: RunFolder, config: AnyConfig) -> AnyConfig:
         say("This run will have no TensorBoard events. For those, run: pip install tensorboardX")
     devices.use_cores()
     return folder.resumed(config)
-
-
-class Job(NamedTuple):
-    """A job is all that training needs. Making one leaves the run's folder as it is."""
-
-    config: Any
-    model: nnx.Module
-    training: Examples
-    validation: Examples
-    metric: str  # the name under which the model's metric is logged
-    metadata: dict[str, Any]  # for run.json; a run resumes only with the same
-    trained_on: np.ndarray  # the hash of every example that the weights will have seen
-    files: Mapping[str, bytes] = {}  # to store in the folder
-    check_epochs: bool = False
-
-    def trainer(self) -> Trainer:
-        tables = self.config.train, self.config.optimizer
-        return Trainer(self.model, self.training, self.validation, *tables, self.metric, self.check_epochs)
-
-    def fit(self, folder: RunFolder, profile: bool = False) -> None:
-        """Train in the folder, or resume there."""
-        with folder.claim(self.config, self.metadata, self.trained_on, dict(self.files)):
-            trainer = self.trainer()
-            if profile:
-                trainer.trace(folder.path / "tensorboard")
-            trainer.fit(folder)
 
 
 def restore(

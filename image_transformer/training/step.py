@@ -16,9 +16,7 @@ from image_transformer import devices, hosts
 from image_transformer.training.batches import Batch
 from image_transformer.training.configs import TrainConfig
 from image_transformer.training.optimizers import OptimizerConfig, make_optimizer
-from image_transformer.training.weights import Weights, precision_of
-
-State = dict[str, Any]  # "weights", "optimizer" and any "average", which is the weights' EMA
+from image_transformer.training.weights import State, Weights, precision_of
 
 
 def scored_item(config: OptimizerConfig) -> str:

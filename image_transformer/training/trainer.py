@@ -2,11 +2,12 @@
 
 import math
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,34 +16,13 @@ from flax import nnx
 
 from image_transformer import devices, hosts
 from image_transformer.messages import counted, progress, say
+from image_transformer.training import monitoring
 from image_transformer.training.batches import Batch, Batches, Examples, in_batches
 from image_transformer.training.checkpoints import CheckpointWriter, Notes, checksum, prove_storage
-from image_transformer.training.configs import TrainConfig
 from image_transformer.training.folder import TRIAL, RunFolder
-from image_transformer.training.monitoring import (
-    EarlyStop,
-    MetricsWriter,
-    Row,
-    RunningMeans,
-    by_epochs,
-    evenly_spaced,
-    logged_steps,
-    named,
-    require_finite,
-    stop_requests,
-)
-from image_transformer.training.optimizers import OptimizerConfig
-from image_transformer.training.step import (
-    Means,
-    State,
-    Step,
-    abstract_state,
-    initial_state,
-    loss_and_metrics,
-    scored_item,
-    step_that_fits,
-)
-from image_transformer.training.weights import Weights, describe, on_devices, split
+from image_transformer.training.monitoring import EarlyStop, Row, RunningMeans, named, require_finite
+from image_transformer.training.step import abstract_state, initial_state, loss_and_metrics, scored_item, step_that_fits
+from image_transformer.training.weights import State, Weights, describe, on_devices, split
 
 LEAST_SECONDS_SAVED = 30  # by an early stop
 LESS_MEMORY = (
@@ -57,24 +37,33 @@ class Plan(NamedTuple):
     seconds: float  # of all the steps and validations
 
 
+class Job(NamedTuple):
+    """A job is all that training needs. Making one leaves the run's folder as it is."""
+
+    config: Any  # with [train] and [optimizer] tables
+    model: nnx.Module  # with a `loss(batch, key)` or a `loss_and_metrics`
+    training: Examples
+    validation: Examples
+    metric: str  # the name under which the model's metric is logged
+    metadata: Mapping[str, Any] = {}  # for run.json; a run resumes only with the same
+    trained_on: np.ndarray = np.empty(0, np.uint64)  # the hash of every example that the weights will have seen
+    files: Mapping[str, bytes] = {}  # to store in the folder
+    check_epochs: bool = False  # a run of many epochs is validated at their ends too, so its best point is not missed
+
+    def fit(self, folder: RunFolder, profile: bool = False) -> None:
+        """Train in the folder, or resume there."""
+        with folder.claim(self.config, dict(self.metadata), self.trained_on, self.files):
+            trainer = Trainer(self)
+            if profile:
+                trainer.trace(folder.path / "tensorboard")
+            trainer.fit(folder)
+
+
 class Trainer:
-    """The trainer takes any model with a `loss(batch, key)` or a `loss_and_metrics`, whose main metric it names.
-
-    With `check_epochs`, a run of many epochs is validated at their ends too, so that its best point is not missed.
-    """
-
-    def __init__(
-        self,
-        model: nnx.Module,
-        training: Examples,
-        validation: Examples,
-        config: TrainConfig,
-        optimizer: OptimizerConfig,
-        metric: str,
-        check_epochs: bool = False,
-    ) -> None:
-        self.validation, self.config, self.optimizer, self.metric = validation, config, optimizer, metric
-        self.epoch, self.check_epochs = len(training) / config.batch_size, check_epochs or config.stop_early
+    def __init__(self, job: Job) -> None:
+        config, optimizer, model, training = job.config.train, job.config.optimizer, job.model, job.training
+        self.validation, self.config, self.optimizer, self.metric = job.validation, config, optimizer, job.metric
+        self.epoch, self.check_epochs = len(training) / config.batch_size, job.check_epochs or config.stop_early
         graph, weights = split(model)
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
         self.abstract_state = abstract_state(weights, config, optimizer)
@@ -83,12 +72,12 @@ class Trainer:
         self.scores = on_devices(graph, validation_metrics)
 
     @cached_property
-    def fitted(self) -> tuple[Step, int]:
+    def fitted(self) -> tuple[Any, int]:
         """The step, and its number of microbatches. Finding them may compile, which a finished run is spared."""
         weights, batches = self.abstract_state["weights"], self.batches.of_each_shape()
         return step_that_fits(self.graph, weights, self.config, self.optimizer, batches)
 
-    def step(self, state: State, batch: Batch, number: int, total: int) -> tuple[State, Means]:
+    def step(self, state: State, batch: Batch, number: int, total: int) -> tuple[State, Any]:
         return self.fitted[0](state, batch, number, total)
 
     @property
@@ -119,19 +108,19 @@ class Trainer:
         self.loop(folder, self.initial_state(), {}, total)
 
     def validation_steps(self, total: int) -> set[int]:
-        even = evenly_spaced(count := self.config.validations, total)
-        return even | by_epochs(self.epoch, total / count, total) if self.check_epochs else even
+        even = monitoring.evenly_spaced(count := self.config.validations, total)
+        return even | monitoring.by_epochs(self.epoch, total / count, total) if self.check_epochs else even
 
     def loop(self, folder: RunFolder, state: State, notes: Notes, total: int) -> None:
         """`notes` are those of the checkpoint that it resumes from, if any."""
         config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
-        logged = logged_steps(validated, config.validations, total)
+        logged = monitoring.logged_steps(validated, config.validations, total)
         means, early = RunningMeans(**notes.get("running_means", {})), EarlyStop(**notes.get("early_stop", {}))
         best = min(folder.checkpoints.scores().values(), default=math.inf)
         with (
-            stop_requests() as stop,
+            monitoring.stop_requests() as stop,
             closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
-            closing(MetricsWriter(folder.path, means.step if notes else -1)) as metrics,
+            closing(monitoring.MetricsWriter(folder.path, means.step if notes else -1)) as metrics,
             progress("Training", total, "step", initial=means.step) as bar,
         ):
 
@@ -273,7 +262,7 @@ class Trainer:
         say(f"Traced five steps into {directory / 'plugins/profile'}.")
 
 
-def validation_metrics(model: nnx.Module, batch: Batch) -> Means:
+def validation_metrics(model: nnx.Module, batch: Batch) -> dict[str, jax.Array]:
     return {name: values for name, values in loss_and_metrics(model, batch).items() if name != "loss"}
 
 

@@ -11,6 +11,7 @@ from image_transformer import devices
 Model = TypeVar("Model", bound=nnx.Module)
 Result = TypeVar("Result")
 Weights = dict[str, Any]  # nested dictionaries of arrays
+State = dict[str, Any]  # "weights", "optimizer" and any "average", which is the weights' EMA
 
 
 def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:

@@ -1,27 +1,114 @@
-"""An image experiment from start to end: data, model and training, or a forecast of what that would take."""
+"""An image experiment from start to end: its starting point, data, model, training and a first look at the result."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from flax import nnx
+from matplotlib.figure import Figure
+from PIL import Image
 
 from image_transformer import devices, hosts
 from image_transformer.config import Config
 from image_transformer.data.dataset import RULES, Dataset, Split
+from image_transformer.data.loading import open_dataset
+from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLITS, listed
-from image_transformer.evaluation.held_out import HeldOut, split_title, unseen
-from image_transformer.messages import counted, require, say
+from image_transformer.evaluation.held_out import HeldOut, open_for, split_title, unseen
+from image_transformer.evaluation.scores import beside_bicubic, score
+from image_transformer.files import write_whole
+from image_transformer.messages import counted, require, say, show
 from image_transformer.model.image_model import ImageModel
-from image_transformer.run import Run, load
+from image_transformer.pictures import Beside, contact_sheet, file_bits_per_dim
+from image_transformer.plots import plot_progress
+from image_transformer.run import Run, folder_of, load
+from image_transformer.settings import read_toml
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.runs import Job, begin
-from image_transformer.training.trainer import LESS_MEMORY
-from image_transformer.training.weights import arithmetic, build, count_parameters
-from image_transformer.workflows.fine_tuning import starting_point, take_weights
-from image_transformer.workflows.reports import report
+from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.optimizers import OptimizerConfig
+from image_transformer.training.runs import begin
+from image_transformer.training.trainer import LESS_MEMORY, Job, Trainer
+from image_transformer.training.weights import arithmetic, build, count_parameters, split
+
+
+def defaults_after(parent: Config) -> Config:
+    """The parent's model, with a tenth of its learning rates: its own would undo what it has learned."""
+    rates = {name: rate / 10 for name, rate in parent.optimizer.values.items() if name.endswith("learning_rate")}
+    return Config(model=parent.model, optimizer=OptimizerConfig(kind=parent.optimizer.kind, **rates))
+
+
+class Start(NamedTuple):
+    """What a run takes over from its parent, or from its own folder when it resumes."""
+
+    parent: Run | None = None
+    image_shape: ImageShape | None = None
+    classes: Sequence[str] | None = None  # once they are settled
+    hashes: np.ndarray = np.empty(0, np.uint64)  # of the images that the weights have been trained on
+    begun: RunFolder | None = None  # its own folder, if training has begun there
+
+    def open(self, config: DataConfig) -> Dataset:
+        """The data, by the rules of the run that resumes, or as the parent's child must see it."""
+        shape = None if config.size else self.image_shape
+        if self.begun:
+            if not config.size and not config.channels:  # the images chose it, by rules that may have changed
+                shape = tuple(self.begun.record["data"]["image_shape"])
+            return open_for(self.begun, config, shape, own=True)
+        return open_for(self.parent.folder, config, shape, child=True) if self.parent else open_dataset(config, shape)
+
+    def classes_for(self, found: Sequence[str], conditional: bool) -> Sequence[str]:
+        """The data's classes. A parent keeps its own if they include those."""
+        own = self.parent.classes if self.parent and conditional else ()
+        if found and set(found) <= set(own):
+            return own
+        return found if self.classes is None else self.classes
+
+
+def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel]) -> Start:
+    """A run that resumes has all of it in its own folder, and no longer needs its parent."""
+    resuming = folder.checkpoints.steps()
+    recorded = folder.record_file.is_file() and (resuming or read_metrics(folder.path))
+    begun = folder if recorded and "model_class" in folder.record else None
+    if resuming and "init_from" in folder.record:
+        data = folder.record["data"]
+        return Start(None, tuple(data["image_shape"]), data["classes"], folder.training_hashes(), begun)
+    if init_from:
+        parent = load(init_from, kind)
+        return Start(parent, parent.image_shape, None, parent.folder.training_hashes(), begun)
+    return Start(begun=begun)
+
+
+def take_weights(model: ImageModel, parent: Run) -> None:
+    """A new conditioner keeps its fresh weights. A new class starts from what the parent does when told no class."""
+    own, theirs = split(model)[1], jax.device_get(split(parent.model)[1])
+    old, new = theirs.pop("conditioners", {}), own.get("conditioners", {})
+    table = old.pop("labels")["vectors"]["table"] if "labels" in old else np.zeros((1, parent.config.model.width), "f")
+    neutral = table[-1] if parent.label_names != parent.classes else table.mean(0)  # "any" is the last row
+    if "labels" in new:
+        rows = dict(zip(parent.classes, table, strict=False))
+        vectors = np.array([rows.get(name, neutral) for name in model.conditioners["labels"].names])
+        old["labels"] = new["labels"] | {"vectors": {"table": vectors.reshape(-1, len(neutral))}}
+    elif parent.config.model.positions == "learned":  # these are added to every token too, so they can carry it
+        theirs["positions"]["rows"]["table"] = theirs["positions"]["rows"]["table"] + neutral
+    theirs |= {"conditioners": new | old} if new | old else {}
+    terms = theirs.pop("loss_terms", {})
+    if "loss_terms" in own:
+        theirs["loss_terms"] = {name: terms.get(name, fresh) for name, fresh in own["loss_terms"].items()}
+
+    before, now = parent.config.model.values, model.config.values
+    changes = [f"model.{key} was {before[key]}, now {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
+    if parent.image_shape != model.order.image_shape:
+        changes.append(f"the image shape was {parent.image_shape}, now {model.order.image_shape}")
+    require(
+        jax.tree.map(np.shape, own) == jax.tree.map(np.shape, theirs),
+        f"The weights of {parent.name} do not fit this model: {'; '.join(changes)}. "
+        f"Keep the sizes in {parent.folder.config_file}.",
+    )
+    nnx.update(model, theirs)
 
 
 def train(
@@ -37,35 +124,22 @@ def train(
     """
     if (folder := RunFolder(out)).finished:
         say(f"To train {out} for longer, use --init-from {out} with a new --out.")
-    validation = fit(config, folder, init_from, profile, model)
+    job, validation = set_up(config, folder, init_from, model)
+    job.fit(folder, profile)
     run = load(Path(out) if out == "pretrained" else out, model)
     report(run, validation)
     return run
 
 
-def fit(
-    config: Config,
-    folder: RunFolder,
-    init_from: str | Path | None = None,
-    profile: bool = False,
-    kind: type[ImageModel] = ImageModel,
-) -> HeldOut:
-    """Train, and give the images that were validated on."""
-    job, validation = set_up(config, folder, init_from, kind)
-    job.fit(folder, profile)
-    return validation
-
-
 def set_up(
-    config: Config, folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel]
+    config: Config, folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel] = ImageModel
 ) -> tuple[Job, HeldOut]:
     config = begin(folder, config)
     start = starting_point(folder, init_from, kind)
     with hosts.together():
         dataset = start.open(config.data)
-    require(
-        config.data.channels in (None, dataset.image_shape[2]), "data.channels must be that of the --init-from run."
-    )
+    fits = config.data.channels in (None, dataset.image_shape[2])
+    require(fits, "data.channels must be that of the --init-from run.")
     config = replace(config, data=config.data.replace(source=dataset.source))
     labels = next((part for part in config.model.parts("conditioning") if part.keyword == "labels"), None)
     classes, splits = start.classes_for(dataset.classes, bool(labels)), dataset.splits()
@@ -82,20 +156,13 @@ def set_up(
     model = build(lambda rngs: kind(config.model, dataset.image_shape, rngs, classes), config.train.seed)
     if start.parent:
         take_weights(model, start.parent)
-    metadata = {"model_class": kind.__name__, "data": describe_data(dataset, splits, classes)}
+    data: Any = {"fingerprint": dataset.fingerprint, "image_shape": [*dataset.image_shape], "classes": [*classes]}
+    data |= {"images": {name: len(splits[name]) for name in splits}, **({} if dataset.legacy else {"rules": RULES})}
+    metadata = {"model_class": kind.__name__, "data": data}
     if init_from:
         metadata["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
     hashes = np.union1d(splits["train"].marks, start.hashes)
     return Job(config, model, splits["train"], held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
-
-
-def describe_data(dataset: Dataset, splits: dict[str, Split], classes: Sequence[str]) -> dict[str, Any]:
-    return {
-        "fingerprint": dataset.fingerprint,
-        "image_shape": list(dataset.image_shape),
-        "classes": list(classes),
-        "images": {name: len(images) for name, images in splits.items()},
-    } | ({} if dataset.legacy else {"rules": RULES})
 
 
 @dataclass(frozen=True)
@@ -130,22 +197,56 @@ def dry_run(
 ) -> Forecast:
     """A dry run forecasts `train` by timing a few steps. It is refused where that would be, and writes no run."""
     job, _ = set_up(config, folder := RunFolder(out), init_from, model)
-    folder.require_usable(config := job.config, job.metadata)
-    trainer, batch_size = job.trainer(), config.train.batch_size
+    folder.require_usable(config := job.config, dict(job.metadata))
+    trainer, batch_size = Trainer(job), config.train.batch_size
     compile_seconds = trainer.compile()
     plan = trainer.plan(folder.record["steps"] if folder.checkpoints.steps() else config.train.steps)
-    precision, attention = arithmetic(job.model)
-    return Forecast(
-        parameters=count_parameters(job.model),
-        device=devices.describe(),
-        precision=precision,
-        attention=attention,
-        peak_memory_mb=devices.peak_bytes() / 1e6,
-        device_memory_mb=devices.memory_limit() / 1e6,
-        steps=plan.steps,
-        batch_size=batch_size,
-        epochs=plan.steps * batch_size / len(job.training),
-        images_per_s=batch_size / plan.step_seconds,
-        seconds=plan.seconds,
-        compile_seconds=compile_seconds,
-    )
+    device = devices.describe(), *arithmetic(job.model), devices.peak_bytes() / 1e6, devices.memory_limit() / 1e6
+    length = plan.steps, batch_size, plan.steps * batch_size / len(job.training)
+    times = batch_size / plan.step_seconds, plan.seconds, compile_seconds
+    return Forecast(count_parameters(job.model), *device, *length, *times)
+
+
+def report(run: Run, validation: HeldOut) -> None:
+    show(f"Model:   {score(run, validation)}")
+    png = file_bits_per_dim(validation.images[:]["images"], "png")
+    show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
+    save_pictures(run, validation.images)
+    show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {run.folder.path / 'samples.png'}")
+
+
+def save_pictures(run: Run, validation: Split) -> None:
+    first_samples(run, validation).save(samples := io.BytesIO(), "png")
+    with hosts.together():
+        if hosts.is_first():
+            curves_figure([run.folder.path]).savefig(curve := io.BytesIO())
+            write_whole(run.folder.path / "curve.png", curve.getvalue())
+            write_whole(run.folder.path / "samples.png", samples.getvalue())
+
+
+def curves_figure(paths: Sequence[str | Path]) -> Figure:
+    """The runs may be still training, or have no checkpoint."""
+    runs = {}
+    for path, name in zip(paths, short_names(paths), strict=True):
+        folder = folder_of(path)
+        augmented = read_toml(folder.config_file).get("model.augmentation", 0) > 0
+        runs[name + " (augmented)" * augmented] = read_metrics(folder.path)
+    return plot_progress(runs, Figure(figsize=(10, 3.8), dpi=130, layout="constrained"))
+
+
+def short_names(paths: Sequence[str | Path]) -> list[str]:
+    names = [Path(path).absolute().name for path in paths]
+    return names if len(set(names)) == len(names) else list(map(str, paths))
+
+
+def first_samples(run: Run, validation: Split) -> Image.Image:
+    """A row has one real image's conditioning, or one class. With neither there is one block of samples."""
+    if run.conditioners.keys() <= {"labels"}:
+        names = run.classes[:10]
+        return contact_sheet(run.sample(4 * len(names) or 16, labels=np.repeat(names, 4) if names else None), names)
+    truths, given = (examples := validation.spread(4)[:])["images"], run.given(examples)
+    repeated: dict[str, Any] = {keyword: array.repeat(4, 0) for keyword, array in given.items()}
+    if "sources" not in given:
+        return contact_sheet(run.sample(4 * len(truths), **repeated), [""] * len(truths), Beside({}, {"truth": truths}))
+    beside = beside_bicubic(given["sources"], run.conditioners["sources"].upscale_factor, truths)
+    return contact_sheet(run.upscale(**repeated), [""] * len(truths), beside)

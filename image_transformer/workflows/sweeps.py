@@ -17,8 +17,7 @@ from image_transformer.messages import Diverged, require, say
 from image_transformer.run import load
 from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
-from image_transformer.workflows.experiment import fit
-from image_transformer.workflows.reports import save_pictures
+from image_transformer.workflows.experiment import save_pictures, set_up
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ def sweep(
             say(f"\n{folder.path}")
             trial.folders.append(folder.path)
             try:
-                validation = fit(config, folder, init_from)  # of a finished run, this only checks that it is ours
+                job, validation = set_up(config, folder, init_from)
+                job.fit(folder)  # of a finished run, this only checks that it is ours
                 if not hosts.from_first((folder.path / "samples.png").exists()):
                     save_pictures(load(folder.path), validation.images)
                 trial.scores.append(min(folder.checkpoints.scores().values()))
