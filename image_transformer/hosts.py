@@ -56,7 +56,7 @@ def is_first() -> bool:
 
 
 def largest(values: float | list[bool]) -> np.ndarray | jax.Array:
-    """Of each host's own `values`. It returns at once; reading the result waits for the other hosts."""
+    """The largest of the hosts' own `values`. This returns at once; reading the result waits for the other hosts."""
     if jax.process_count() == 1:
         return np.asarray(values)
     copies = np.array([values] * jax.local_device_count())

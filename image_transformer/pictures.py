@@ -73,7 +73,7 @@ def to_picture(image: np.ndarray) -> Image.Image:
 
 
 def file_bits_per_dim(images: np.ndarray, kind: str) -> float:
-    """With each image as a lossless "png" or "webp" file of its own, header included."""
+    """The bits/dim of each image as a lossless "png" or "webp" file of its own, header included."""
     files = io.BytesIO()
     for image in images:
         to_picture(image).save(files, kind, optimize=True, lossless=True)
@@ -115,7 +115,7 @@ def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside
 
 
 def require_room(path: Path, shape: tuple[int, ...], labels: Sequence[str]) -> None:
-    """For images of this whole shape, before any is drawn."""
+    """Refuse a path that cannot take images of this whole shape, before any is sampled."""
     (count, height, width, _), suffix = shape, path.suffix.lower()
     is_file = suffix in SHEETS or suffix in ARRAYS
     require(not (path.is_dir() if is_file else path.is_file()), f"{path} is in the way. Choose another --out.")

@@ -17,7 +17,9 @@ PACKAGE = ROOT / "image_transformer"
 def imports_of(path):
     """Each dotted name that a file imports, wherever in the file it does so."""
     for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.ImportFrom | ast.Import):
+        if isinstance(node, ast.ImportFrom | ast.Import) and not getattr(
+            node, "level", 0
+        ):  # those stay in their folder
             yield from (".".join(filter(None, (getattr(node, "module", None), name.name))) for name in node.names)
 
 

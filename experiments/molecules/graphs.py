@@ -39,7 +39,7 @@ def parse(smiles: str) -> Graph:
 
 
 def rewritten(molecule: Chem.Mol) -> Chem.Mol:
-    """In canonical form, without the stereochemistry, isotopes and atom maps that the model cannot see."""
+    """The molecule in canonical form, without the stereochemistry, isotopes and maps that the model cannot see."""
     for atom in molecule.GetAtoms():
         atom.SetAtomMapNum(0)
     result = Chem.MolFromSmiles(Chem.MolToSmiles(molecule, isomericSmiles=False))

@@ -45,7 +45,7 @@ class Table(NamedTuple):
 
 
 def read_table(source: str | Path, smiles_column: str, target: str | None = None) -> Table:
-    """From a file, or a folder with one. An empty `target` is worked out if it can be, and None is none."""
+    """Read a CSV file, or a folder with one. An empty `target` is worked out if it can be, and None reads none."""
     files = sorted(Path(source).glob("[!.]*.[cC][sS][vV]")) if Path(source).is_dir() else [Path(source)]
     require(len(files) == 1 and files[0].is_file(), f"{source} must be a CSV file, or a folder with one.")
     path, smiles, graphs, values = files[0], [], [], []

@@ -17,7 +17,7 @@ SECONDS_PER_STEP = 0.125  # so that a step is a 16th note in the files that are 
 
 
 def encode(grid: np.ndarray) -> np.ndarray:
-    """From [steps, voices] of pitches, with -1 for a rest."""
+    """The tokens of a grid of pitches, [steps, voices], with -1 for a rest."""
     return np.where(grid < 0, REST, grid).astype(np.int32).ravel()
 
 
@@ -48,7 +48,7 @@ def opening(path: Path) -> np.ndarray:
 
 
 def transposed(tokens: np.ndarray, semitones: int) -> np.ndarray:
-    """As they are, if a note would leave MIDI's range."""
+    """The tokens stay as they are if a note would leave MIDI's range."""
     pitches = tokens[tokens != REST] + semitones
     return tokens + semitones * (tokens != REST) if ((pitches >= 0) & (pitches < REST)).all() else tokens
 

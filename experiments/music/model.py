@@ -38,7 +38,7 @@ class LSTM(nnx.Module):
 
 
 class MusicModel(nnx.Module):
-    """Its weights fit any length."""
+    """The model predicts each token from the earlier ones. Its weights fit any length."""
 
     def __init__(self, config: ModelConfig, encoding: ModuleType, rngs: nnx.Rngs) -> None:
         self.config, self.period, self.token_shifts = config, encoding.PERIOD, encoding.TOKEN_SHIFTS

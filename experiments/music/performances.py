@@ -85,7 +85,7 @@ def opening(path: Path) -> np.ndarray:
 
 
 def transposed(tokens: np.ndarray, semitones: int) -> np.ndarray:
-    """As they are, if a note would leave MIDI's range."""
+    """The tokens stay as they are if a note would leave MIDI's range."""
     pitches = tokens[tokens < SHIFT] % OFF + semitones
     return tokens + semitones * (tokens < SHIFT) if ((pitches >= 0) & (pitches < OFF)).all() else tokens
 

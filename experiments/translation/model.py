@@ -101,7 +101,7 @@ class Translator(nnx.Module):
         return dict(zip(("loss", "metric"), costs.reshape(2, count, -1).sum(2) * batch["weights"], strict=True))
 
     def cross_attention(self, sources: Array, targets: Array) -> Array:
-        """For sentences without padding: [batch, layers, heads, target subwords, source subwords]."""
+        """The weights of sentences without padding, [batch, layers, heads, target subwords, source subwords]."""
         self.decode(targets, self.encode(sources), trace=(trace := Trace()))
         return jnp.stack([layer.weights(jnp.arange(targets.shape[1])) for layer in trace.cross_attention], 1)
 

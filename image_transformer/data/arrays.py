@@ -24,7 +24,7 @@ CLASS_KEYS = ("label_names", "class_names", "classes")
 
 
 def read_arrays(path: Path, legacy: bool, labels: Path | None = None, alone: bool = True) -> dict[str, Source]:
-    """By split, where keys such as x_train or val_images name one, and otherwise under "all".
+    """The sources by split, where keys such as x_train or val_images name one, and otherwise under "all".
 
     `labels` is a file that goes with an .npy. A file that is not `alone` is one split among others.
     """

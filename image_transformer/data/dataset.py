@@ -107,7 +107,7 @@ class Split:
         return found
 
     def spread(self, count: int) -> "Split":
-        """At most `count` images from all over the split, which may be sorted by class."""
+        """Take at most `count` images from all over the split, which may be sorted by class."""
         return self.subset(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
 
     @property

@@ -20,7 +20,7 @@ CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """In an order that is the same on every system, without what systems leave lying around."""
+    """The entries, in an order that is the same on every system, without what systems leave lying around."""
     with os.scandir(folder) as found:
         kept = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
     return sorted((entry for entry in kept if not is_run(entry)), key=lambda entry: composed(entry.name))
@@ -72,7 +72,7 @@ def require_no_buried_splits(folder: Path, paths: Sequence[Path]) -> None:
 
 
 def read_folder(folder: Path, legacy: bool = False, trained: set[str] | None = None) -> Source:
-    """For a held-out split, `trained` names the subfolders of the train split."""
+    """Subfolders are classes. For a held-out split, `trained` names the subfolders of the train split."""
     files = list(files_in(folder))
     images = [(top, path) for top, path in files if is_image(path, legacy)]
     if not legacy and trained is None:
@@ -241,7 +241,7 @@ def classes_in(folder: Path) -> set[str]:
 
 
 def is_a_class(train: Path, others: list[Path], legacy: bool) -> bool:
-    """As in CIFAR-100, trains may be one class of many. A split has classes, which the others lack or share."""
+    """Trains may be one class of many, as in CIFAR-100. A split has classes, which the others lack or share."""
     if legacy:
         return not classes_in(train)
     own = classes_in(train) - FILLERS

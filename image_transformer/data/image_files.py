@@ -213,7 +213,7 @@ def inspect(name: str, content: Path | bytes) -> tuple[ImageShape, Extent | None
 
 
 def decode(name: str, content: Path | bytes) -> Callable[[Levels], np.ndarray]:
-    """For any levels, uint8 [height, width, channels] of the upright first frame. A 2nd or 4th channel is alpha."""
+    """The upright first frame at any levels, as uint8 [height, width, channels]. A 2nd or 4th channel is alpha."""
     values, alpha, hidden = reading(name, content, samples)
 
     def at(levels: Levels) -> np.ndarray:

@@ -49,7 +49,7 @@ class Recipe:
     def random_patches(
         self, name: str, pixels: np.ndarray, rng: np.random.Generator
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """As many as have the picture's area, up to the limit."""
+        """A picture gives as many patches as have its area, up to the limit."""
         height, width, _ = self.shape
         require(
             pixels.shape[0] >= height and pixels.shape[1] >= width,
@@ -138,7 +138,7 @@ def survey_of(items: list[Item]) -> Survey:
 
 
 def take_survey(source: Source) -> Survey:
-    """It finds oversized and most damaged files before they are decoded."""
+    """A survey finds oversized and most damaged files before they are decoded."""
     if source.arrays and source.shape:
         images = source.arrays[0]
         extents = [] if images.dtype == np.uint8 else [Extent.of(images, source.name)]

@@ -36,7 +36,7 @@ class Decoder(Protocol):
         """What earlier passes say of the tokens at `positions`, and the cache with those tokens in it."""
 
     def channel_log_probs(self, context: Any, values: Array, channel: int) -> Array:
-        """[batch, lanes, choices], given the earlier channels of `values`, [batch, lanes, channels]."""
+        """One channel's log-probabilities, [batch, lanes, choices], given the earlier channels of `values`."""
 
 
 class SequenceDecoder:

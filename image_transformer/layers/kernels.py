@@ -69,7 +69,7 @@ def attend_forward(queries: Array, keys: Array, values: Array, bias: Array) -> t
 
 
 def attend_backward(saved: tuple[Array, ...], d_result: Array) -> tuple[Array, ...]:
-    """By hand, since autodiff transposes and sums the large [queries, keys] arrays where the small ones will do."""
+    """This is written out, since autodiff transposes and sums [queries, keys] arrays where small ones will do."""
     queries, keys, values, weights, result = saved
     d_weights = jnp.einsum("...qd,...kd->...qk", d_result, values)
     d_scores = weights * (d_weights - (d_result * result).sum(-1, keepdims=True))
@@ -161,7 +161,7 @@ def tiling(pattern: Pattern, length: int) -> Tiling:
 
 
 def cut(x: Array, size: int, multiple: int = 1) -> Array:
-    """[batch, tokens, heads, head_dim] as [batch, blocks, size, heads, head_dim], padded at the end."""
+    """Cut [batch, tokens, heads, head_dim] into [batch, blocks, size, heads, head_dim], padded at the end."""
     padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (size * multiple)), (0, 0), (0, 0)))
     return padded.reshape(len(x), -1, size, *x.shape[2:])
 

@@ -50,7 +50,7 @@ def fold_in_bias(
 
 
 def skew(by_offset: Array) -> Array:
-    """From a bias by offset, with 0 last, to one by key, [..., queries, keys], where the queries are the last keys.
+    """Turn a bias by offset, with 0 last, into one by key, [..., queries, keys]. The queries are the last keys.
 
     With a column of padding, reading the rows at their old length moves each one place further (Huang et al. 2018).
     What lands on later keys is meaningless, and must be masked.

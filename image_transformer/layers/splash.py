@@ -37,11 +37,11 @@ class PatternMask(splash.Mask):
 def splash_attention(
     queries: Queries, keys: Keys, values: Values, pattern: Pattern, interpret: bool = False
 ) -> Attended:
-    """With `interpret`, the kernel runs slowly on any device."""
+    """The kernel runs on a TPU, or with `interpret` slowly on any device."""
     length, heads, head_dim = queries.shape[1:]
     masks = splash.MultiHeadMask([PatternMask(pattern, length)] * heads)
     block = block_size(pattern, length)
-    sizes = splash.BlockSizes(**{f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")})
+    sizes = splash.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block)
     kernel = splash.make_splash_mha_single_device(masks, block_sizes=sizes, interpret=interpret)
     padding = (0, 0), (0, -length % block), (0, 0), (0, 0)
     heads_first = (jnp.pad(x, padding).swapaxes(1, 2) for x in (queries * head_dim**-0.5, keys, values))

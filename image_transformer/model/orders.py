@@ -99,7 +99,7 @@ class Order(Part):
         return self.to_images(self.steps[None, :, None] * self.token_channels + np.arange(self.token_channels))[0]
 
     def to_tokens(self, images: AnyArray) -> AnyArray:
-        """[batch, height, width, channels] as [batch, tokens, token_channels]."""
+        """Images, [batch, height, width, channels], become [batch, tokens, token_channels]."""
         return images.reshape(len(images), -1, self.token_channels)[:, self.cells]
 
     def to_images(self, tokens: AnyArray) -> AnyArray:
