@@ -26,8 +26,8 @@ from benchmarks.report import Row
 from benchmarks.workloads import abstract_image_model, owned, workload
 from image_transformer import devices
 from image_transformer.data.loading import open_dataset
-from image_transformer.data.source import DataConfig
-from image_transformer.evaluation.benchmark import image_shape, measure
+from image_transformer.data.source import DataConfig, image_shape_of
+from image_transformer.evaluation.benchmark import measure
 from image_transformer.files import replacing
 from image_transformer.layers.attention import attention
 from image_transformer.layers.kernels import cudnn_attention
@@ -103,7 +103,7 @@ class Checks:
             # Two layers stand for all: a local one, and a full one where there are any.
             config = self.config(name, {"model.layers": 2})
             config = replace(config, {"model.full_attention_every": min(config.model.full_attention_every, 2)})
-            graph, shapes = abstract_image_model(config, shape := image_shape(config.data), ())
+            graph, shapes = abstract_image_model(config, shape := image_shape_of(config.data), ())
             weights = jax.tree.map(lambda x: jnp.asarray(random.normal(0, 0.05, x.shape), x.dtype), shapes)
             run = it.Run(nnx.merge(graph, weights), config)
 

@@ -17,8 +17,7 @@ def doc_rows(rows: list[Row]) -> str:
     device, measured = rows[0]["device"], [row for row in rows if "error" not in row]
 
     def of(kind: str) -> list[tuple[str, Row]]:
-        names = ((*row["check"].partition(":")[::2], row) for row in measured)
-        return [(subject, row) for own, subject, row in names if own == kind]
+        return [(row["check"].partition(":")[2], row) for row in measured if row["check"].partition(":")[0] == kind]
 
     def records() -> Cells:
         for name, row in of("record"):

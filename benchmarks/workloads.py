@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array
 
 from image_transformer.config import Config
-from image_transformer.data.source import ImageShape
-from image_transformer.evaluation.benchmark import CLASSES, image_shape
+from image_transformer.data.source import ImageShape, image_shape_of
+from image_transformer.evaluation.benchmark import CLASSES
 from image_transformer.layers.decoding import Sampling, sample
 from image_transformer.model.image_model import ImageModel, sample_images
 from image_transformer.run import sampling_batch_size
@@ -45,7 +45,7 @@ def workload(experiment: str, settings: Settings) -> Workload:
 
 def images(path: Path | None, settings: Settings) -> Workload:
     config = layered(Config(), path, settings)
-    shape = image_shape(config.data)
+    shape = image_shape_of(config.data)
 
     def examples(count: int) -> Arrays:
         numbers = np.arange(count, dtype=np.int32)

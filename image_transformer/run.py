@@ -15,13 +15,13 @@ from tabulate import tabulate
 
 from image_transformer import devices
 from image_transformer.config import Config
+from image_transformer.constants import UPSCALING_TEMPERATURE
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.attention import Trace
 from image_transformer.layers.decoding import Sampling, checked_seed
 from image_transformer.layers.primitives import rms_norm
 from image_transformer.messages import counted, require
 from image_transformer.model.image_model import Batch, ImageModel, sample_images
-from image_transformer.settings import UPSCALING_TEMPERATURE
 from image_transformer.training.batches import Arrays, in_batches, joined, picker
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore

@@ -30,7 +30,6 @@ __all__ = ["Count", "Fraction", "NonNegative", "Range", "Table", "replace"]
 AnyConfig = TypeVar("AnyConfig")  # a dataclass of tables, with one named train
 Settings = dict[str, Any]
 cached: Any = cache  # whose own type does not take a class that defines __hash__
-UPSCALING_TEMPERATURE = 0.7  # the best of those in docs/results.md
 NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -54,13 +53,13 @@ class Setting(NamedTuple):
 @cached
 def declared_by(cls: type) -> dict[str, Setting]:
     """The settings of a class and of its bases."""
-    return {
-        name: Setting(hint, getattr(cls, name))
-        for base in reversed(cls.__mro__)
-        if issubclass(base, Part | Table)
-        for name, hint in inspect.get_annotations(base, eval_str=True).items()
-        if name in vars(base) and ClassVar not in (hint, get_origin(hint))
-    }
+    found = {}
+    for base in (base for base in reversed(cls.__mro__) if issubclass(base, Part | Table)):
+        for name, hint in inspect.get_annotations(base).items():
+            if name in vars(base) and "ClassVar" not in str(hint):
+                hint = eval(hint, vars(sys.modules[base.__module__])) if isinstance(hint, str) else hint
+                found[name] = Setting(hint, getattr(cls, name))
+    return found
 
 
 class Part:
@@ -80,8 +79,8 @@ class Part:
             require(re.fullmatch(r"\w+", name) and name != "none", f"{name!r} cannot name a kind. Use one word.")
             # A notebook may define its own class again, but no class may change what a stored run means by a name.
             old = cls.kinds.get(name, cls)
-            again = old.__qualname__ == cls.__qualname__ and not old.__module__.startswith(f"{__package__}.")
-            require(old is cls or again, f"The name {name!r} is taken by {old.__name__}. Choose another.")
+            files = {Path(getattr(sys.modules.get(kind.__module__), "__file__", "")).resolve() for kind in (old, cls)}
+            require(len(files) == 1 and old.__name__ == cls.__name__, f"The name {name!r} is taken. Choose another.")
             cls.name, cls.kinds[name] = name, cls
 
     @classmethod
@@ -92,6 +91,8 @@ class Part:
 @cached
 def configured(kind: type, values: tuple[tuple[str, Any], ...]) -> Any:
     """The kind as a subclass whose attributes hold a config's values, so that no `__init__` needs to copy them."""
+    plain = not any("__dataclass_fields__" in vars(base) for base in kind.__mro__ if issubclass(base, Part))
+    require(plain, f"{kind.__name__} needs no @dataclass, which would hide the values of its settings. Drop it.")
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, **dict(values)})
 
 
@@ -129,7 +130,7 @@ class Table:
 
     @classmethod
     def slots(cls) -> dict[str, Any]:
-        """The settings that choose kinds, and the Part that each chooses a kind of."""
+        """A slot is a setting that chooses a kind, such as `order`. This gives each slot's base class."""
         notes = {name: getattr(own.type, "__metadata__", [None])[0] for name, own in declared_by(cls).items()}
         return {name: note for name, note in notes.items() if isinstance(note, type)}
 
@@ -147,12 +148,12 @@ class Table:
         return found
 
     def refuse(self, name: str, value: Any, own: Iterable[str]) -> None:
-        """No chosen kind owns this setting."""
+        """Refuse a setting that no chosen kind owns, unless it only turns off what is not there."""
         key, owners = f"{self.section}.{name}", []
         for slot, part in self.slots().items():
             for choice, kind in part.kinds.items():
                 if setting := declared_by(kind).get(name):
-                    if setting.default == value == 0:  # turning off what is not there asks for nothing
+                    if setting.default == value == 0:
                         return
                     owners.append(f'{self.section}.{slot} = "{choice}"')
         require(not owners, f"{key} belongs to {' or '.join(owners)}, which is not chosen. Choose it, or drop the key.")
@@ -171,7 +172,10 @@ class Table:
         stated = self.stated
         for layer in (*layers, changes):
             before, after = self.declared(stated), self.declared(stated | layer)
-            stated = {k: v for k, v in stated.items() if k not in before or before[k] == after.get(k)} | layer
+            # Both kinds may own a key. A value that only repeats the old one's default then gives way to the new one's.
+            shared = {k for k in before if k in after and before[k].type == after[k].type}
+            kept = {k for k in shared if before[k] == after[k] or stated.get(k) != before[k].default}
+            stated = {k: v for k, v in stated.items() if k in kept or k not in before} | layer
         return type(self)(**stated)
 
     @property
@@ -205,7 +209,7 @@ def checked(key: str, value: Any, setting: Setting) -> Any:
         several = arguments[0] is not str and isinstance(value, str | list | tuple)
         names, part = names_in(value) if several else [value], hint.__metadata__[0]
         for name in names:
-            require_among(key, name, list(part.kinds), " A kind of your own needs its file: --plugin FILE.py.")
+            require_among(key, name, list(part.kinds), " A kind of your own needs a name=, and --plugin FILE.py.")
         return tuple(names) if len(names) > 1 else names[0] if names else "none"
     if origin is Annotated:
         value, (least, below) = checked(key, value, Setting(arguments[0], default)), arguments[1]
@@ -256,14 +260,14 @@ def in_section(section: str, settings: Settings) -> Settings:
 def replace(config: Any, *layers: Settings) -> Any:
     """A copy of a config with layers of settings, such as {"model.width": 128}, laid over it in turn."""
     tables = vars(config)
-    known = [
-        f"{section}.{name}"
-        for section, table in tables.items()
-        for owner in (type(table), *(kind for part in table.slots().values() for kind in part.kinds.values()))
-        for name in declared_by(owner)
-    ]
+    kinds = [(s, kind) for s, own in tables.items() for part in own.slots().values() for kind in part.kinds.values()]
+    owners = [*((section, type(table)) for section, table in tables.items()), *kinds]
+    known = [f"{section}.{name}" for section, owner in owners for name in declared_by(owner)]
     for key in (key for layer in layers for key in layer if key not in known):
         declared_in(config, dict(ChainMap(*layers[::-1])))  # a missing kind explains its settings, so it is named first
+        for name, kind in ((key.partition(".")[2], kind) for _, kind in kinds):
+            loose = name in vars(kind) or name in inspect.get_annotations(kind)
+            require(not loose, f"There is no setting {key!r}: in {kind.__name__} it needs both a type and a default.")
         raise unknown(key, known)
     changed = {name: table.replace(*(in_section(name, layer) for layer in layers)) for name, table in tables.items()}
     return dataclasses.replace(config, **changed)

@@ -1,5 +1,7 @@
 """Parts own their settings, and the checks that any part is held to."""
 
+import re
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import jax
@@ -7,14 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import TINY, noise, random_run
+from tiny import ROOT, TINY, noise, random_run
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
+from image_transformer.layers.kernels import tiling
 from image_transformer.layers.patterns import rows
 from image_transformer.model.distributions import ChannelMixture
 from image_transformer.model.embeddings import Neighbourhood
+from image_transformer.model.orders import Raster
+from image_transformer.model.patterns import RowWindow
 from image_transformer.settings import load_plugin, replace
+from image_transformer.training.optimizers import is_hidden_matrix
 
 SHAPE = (4, 5, 3)
 PAPER = {"norm": "layer", "activation": "relu", "qk_norm": False, "biases": True, "initialisation": "xavier"}
@@ -24,7 +30,7 @@ PAPER["input_dropout"] = True
 @pytest.fixture(autouse=True)
 def own_kinds(monkeypatch):
     """What a test defines is gone after it."""
-    for part in (it.Order, it.Embedding, it.AttentionPattern, it.Distribution, it.LossTerm):
+    for part in (it.Order, it.Embedding, it.AttentionPattern, it.Distribution, it.LossTerm, it.Optimizer):
         monkeypatch.setattr(part, "kinds", dict(part.kinds))
 
 
@@ -58,6 +64,8 @@ def test_a_style_gives_defaults_that_each_switch_overrides_alone(run):
     paper = configured(style="paper").model.values
     assert paper.items() >= PAPER.items()
     assert configured(style="paper", qk_norm=True).model.values == paper | {"qk_norm": True}
+    swept = it.read_config(overrides={"model.style": "paper"}, base=configured(activation="gelu"))
+    assert swept.model.values == paper | {"activation": "gelu"}
     assert it.read_config(run.folder.config_file, {"model.style": "paper"}).model.values.items() >= PAPER.items()
 
 
@@ -87,7 +95,7 @@ def test_a_kinds_settings_are_checked_and_reach_it():
         ({"gaps": [1, "a"]}, "Each of model.gaps must be a whole number"),
         ({"side": "lfet"}, "Did you mean left"),
         ({"lookbak": 3}, "Did you mean model.lookback"),
-        ({"table": 3}, "no setting 'model.table'"),
+        ({"table": 3}, "no setting 'model.table': in Dilated it needs both"),
     ]:
         with pytest.raises(it.UserError, match=message):
             configured(attention="dilated", **settings)
@@ -120,7 +128,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_any_order_is_sound_with_the_default_parts_and_each_pixel_sees_those_beside_it(name):
-    type("Mine", (it.Order,), {"step": staticmethod(ORDERS[name])}, name=name)
+    type("Mine", (Raster if name == "backwards" else it.Order,), {"step": staticmethod(ORDERS[name])}, name=name)
     it.check(configured(order=name), SHAPE)
     order = configured(order=name).model.part("order")(SHAPE)
     assert ((order.neighbours(order.within(1)) >= 0).any(1) == (order.steps > 0)).all()
@@ -133,6 +141,7 @@ def test_any_order_is_sound_with_the_default_parts_and_each_pixel_sees_those_bes
         (lambda query, key: key <= query, "beyond its lookback of 4, at query 5 and key 0"),
         (lambda query, key: (key < query) & (key > query - 3), "hides a token from itself"),
         (lambda query, key: 1 * (key == query), "booleans"),
+        (lambda query, key: np.equal(key, query), "must take JAX arrays too"),
     ],
 )
 def test_a_faulty_pattern_is_refused_when_the_model_is_built(visible, message):
@@ -192,7 +201,7 @@ def test_a_constant_array_is_not_silently_trained():
         def __init__(self, config, order, rngs):
             self.weights = np.ones(3, "f")
 
-    with pytest.raises(it.UserError, match=r"loss_terms.weighted.weights is an array but no nnx.Param"):
+    with pytest.raises(it.UserError, match=r"loss_terms.weighted.weights is no nnx.Param"):
         abstract_image_model(configured(loss_terms="weighted"), SHAPE, ())
 
 
@@ -208,3 +217,59 @@ def test_a_loss_term_with_weights_trains_them_and_is_dropped_by_fine_tuning(conf
     assert run.model.loss_terms["probe"].level[...] > 0.01
     assert run.metrics[-1]["train_loss"] > run.metrics[-1]["train_bits_per_dim"] + 0.1
     assert "train_loss" not in it.train(config, tmp_path / "b", tmp_path / "a").metrics[-1]
+
+
+def test_mistakes_that_would_be_silent_are_refused(tmp_path):
+    @dataclass
+    class Lion(it.Optimizer, name="dataclass_lion"):
+        momentum: float = 0.9
+
+    class Misnamed(it.LossTerm, name="misnamed"):
+        def loss(self, model, outputs): ...
+
+    type(
+        "Shuffled",
+        (it.Order,),
+        {"step": lambda self, row, column: np.random.default_rng().random(len(row))},
+        name="shuffled",
+    )
+    for settings, message in [
+        ({"optimizer.kind": "dataclass_lion"}, "needs no @dataclass"),
+        ({"model.loss_terms": "misnamed"}, "does nothing"),
+        ({"model.order": "shuffled"}, "the same ones every time"),
+    ]:
+        with pytest.raises(it.UserError, match=message):
+            abstract_image_model(it.read_config(overrides=settings), SHAPE, ())
+
+    source = "from __future__ import annotations\nimport image_transformer as it\n"
+    source += "class Mine(it.Order, name='mine'):\n    layer: Unknown\n    turns: int = 2\n"
+    for name in ("first.py", "second.py"):
+        (tmp_path / name).write_text(source)
+    load_plugin(tmp_path / "first.py")
+    assert configured(order="mine", turns=3).model.turns == 3
+    with pytest.raises(it.UserError, match="'mine' is taken"):
+        load_plugin(tmp_path / "second.py")
+
+
+def test_a_pattern_does_not_take_the_cached_mask_of_another_order():
+    class SameRow(RowWindow):
+        def visible(self, query, key):
+            return super().visible(query, key) & (self.order.place(query)[0] == self.order.place(key)[0])
+
+    columns = type("Columns", (it.Order,), {"step": lambda self, row, column: 6 * column + row})
+    by_rows, by_columns = (tiling(SameRow(order((6, 6, 1))), 36).mask.sum() for order in (Raster, columns))
+    assert by_rows != by_columns
+
+
+def test_muon_leaves_convolutions_to_adam():
+    kernels = {"convolution": {"kernel": np.zeros((3, 3, 4, 8))}, "linear": {"kernel": np.zeros((4, 8))}}
+    assert jax.tree.leaves(is_hidden_matrix(kernels)) == [False, True]
+
+
+def test_the_readmes_order():
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {"__name__": __name__})
+    it.check(configured(order="strips", strip_width=2), SHAPE)
+    assert configured(order="strips", strip_width=2).model.part("order")((2, 3, 1)).tokens.tolist() == [
+        [0, 1, 4],
+        [2, 3, 5],
+    ]

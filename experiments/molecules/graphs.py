@@ -48,10 +48,8 @@ def rewritten(molecule: Chem.Mol) -> Chem.Mol:
 
 
 def graph_of(molecule: Chem.Mol) -> Graph:
-    require(
-        (count := molecule.GetNumHeavyAtoms()) <= MOST_ATOMS,
-        f"a molecule may have {MOST_ATOMS} heavy atoms, not {count:,}",
-    )
+    count = molecule.GetNumHeavyAtoms()
+    require(count <= MOST_ATOMS, f"a molecule may have {MOST_ATOMS} heavy atoms, not {count:,}")
     # The first rewriting drops hydrogens that only marked an isotope or a side, and the second fixes the order.
     molecule = rewritten(rewritten(molecule))
     count, rings = molecule.GetNumAtoms(), molecule.GetRingInfo()

@@ -74,9 +74,7 @@ class MoleculeRun(TrainedModel[Config]):
         if table.fingerprint == self.metadata["fingerprint"]:
             rows = table.splits(own.split_seed)[split]
         else:
-            require(
-                data, f"{own.source} has changed since training. To score all that is new in it, name it with --data."
-            )
+            require(data, f"{own.source} has changed since training. To score what is new in it, name it with --data.")
             rows = np.arange(len(table.graphs)) if split == "train" else self.unseen(table.digests, "molecules")
             split = "all"
         errors = self.predict_graphs([table.graphs[n] for n in rows]) - table.values[rows]

@@ -131,9 +131,7 @@ class TranslationRun(TrainedModel[Config]):
     def cross_attention(self, sentence: str) -> tuple[list[str], list[str], np.ndarray]:
         """The subwords of the sentence and of its translation, and [layers, heads, target, source] weights."""
         source, longest = self.subwords.encode([tidy(sentence)])[0], self.longest
-        require(
-            1 < len(source) <= longest, f"The sentence must have 1 to {longest - 1} subwords, not {len(source) - 1}."
-        )
+        require(1 < len(source) <= longest, f"A sentence has 1 to {longest - 1} subwords, not {len(source) - 1}.")
         target = self.search([source])[0]
         weights = self.on_one_device(Translator.cross_attention)(np.array([source]), np.array([target]))[0]
         return self.subwords.spelled(source), self.subwords.spelled(target), np.asarray(weights)

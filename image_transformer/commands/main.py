@@ -11,9 +11,10 @@ from typing import Any
 import image_transformer as it
 from image_transformer.commands import command_line
 from image_transformer.commands.command_line import AddOption, Command, Parser, figure_path, local_path, with_flags
+from image_transformer.constants import UPSCALING_TEMPERATURE
 from image_transformer.files import write_whole
 from image_transformer.messages import require, say, show
-from image_transformer.settings import UPSCALING_TEMPERATURE, parse_grid, parse_override
+from image_transformer.settings import parse_grid, parse_override
 
 
 def base_config(args: argparse.Namespace) -> "it.Config":

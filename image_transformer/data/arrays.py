@@ -185,7 +185,7 @@ def numbered(
     if labels is None:
         return unlabelled
     require(
-        labels.shape[:1] == (count,), f"{name} has {counted(count, 'image')}, but labels of shape {list(labels.shape)}."
+        labels.shape[:1] == (count,), f"{name} has {counted(count, 'image')}, but labels of shape {[*labels.shape]}."
     )
     table = labels.reshape(count, -1)
     if table.dtype.kind in "US" and table.shape[1] == 1:

@@ -166,10 +166,8 @@ class Dataset:
     def splits(self) -> dict[str, Split]:
         """Training, validation and test images, with no copy of a held-out image among the first."""
         splits = {"train" if name == "all" else name: split for name, split in self.given.items()}
-        require(
-            "train" in splits,
-            f"{self.source} has no train split, only {' and '.join(splits)}. Put the training images in one.",
-        )
+        others = " and ".join(splits)
+        require("train" in splits, f"{self.source} has no train split, only {others}. Put the training images in one.")
         for first, second in combinations([name for name in SPLITS if name in splits], 2):
             copies = np.isin(splits[first].hashes, splits[second].hashes)
             if count := copies.sum():

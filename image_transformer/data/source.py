@@ -41,6 +41,11 @@ class DataConfig(Table):
         require(self.channels in (None, 1, 3), f"data.channels is 1 or 3, not {self.channels}.")
 
 
+def image_shape_of(data: DataConfig) -> ImageShape:
+    """Made-up images are like CIFAR-10's, unless the config says otherwise."""
+    return data.size or 32, data.width or data.size or 32, data.channels or 3
+
+
 class Item(NamedTuple):
     name: str  # for messages
     content: Path | bytes | np.ndarray  # an image file, such a file's bytes, or numbers, [height, width, channels]
@@ -83,10 +88,8 @@ class WatchedFile:
         return status.st_size, status.st_mtime_ns
 
     def require_unchanged(self) -> None:
-        require(
-            self.status() == self.at_first,
-            f"{self.path} was changed while in use. Restore it to resume, or use a new --out.",
-        )
+        same = self.status() == self.at_first
+        require(same, f"{self.path} was changed while in use. Restore it to resume, or use a new --out.")
 
 
 def short_hash(text: str) -> str:

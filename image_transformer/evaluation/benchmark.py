@@ -16,7 +16,7 @@ from flax import nnx
 from image_transformer import devices
 from image_transformer.config import Config
 from image_transformer.data.dataset import Split
-from image_transformer.data.source import DataConfig, ImageShape
+from image_transformer.data.source import image_shape_of
 from image_transformer.layers.kernels import tiling
 from image_transformer.model.image_model import ImageModel
 from image_transformer.run import Run
@@ -58,14 +58,9 @@ def describe_machine(precision: str) -> tuple[str, str, float]:
     return devices.platform(), devices.describe(), 2 * count * side**3 / fastest
 
 
-def image_shape(data: DataConfig) -> ImageShape:
-    """The shape of made-up images, which are like CIFAR-10's unless the config says otherwise."""
-    return data.size or 32, data.width or data.size or 32, data.channels or 3
-
-
 def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[str, Any], float]:
     """The row, and the operations that one image needs."""
-    shape = image_shape(config.data)
+    shape = image_shape_of(config.data)
     model = ImageModel(config.model, shape, nnx.Rngs(0), CLASSES)
     images = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
     examples = replace(Split.of(images), labels=np.arange(count, dtype=np.int32) % len(CLASSES))

@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 from image_transformer import devices
 from image_transformer.config import Config
-from image_transformer.data.source import ImageShape
+from image_transformer.data.source import ImageShape, image_shape_of
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import counted, progress, require
 from image_transformer.model.image_model import Batch, ImageDecoder, ImageModel
@@ -34,11 +34,11 @@ class Checked(NamedTuple):
     decoding: float  # of a distribution with the KV cache, against the forward pass
 
 
-def check(model: Config | Run | ImageModel, image_shape: ImageShape = (8, 8, 3), seed: int = 0) -> Checked:
+def check(model: Config | Run | ImageModel, image_shape: ImageShape | None = None, seed: int = 0) -> Checked:
     """Check that a model is causal, that its distributions sum to one, and that cached decoding gives the same ones.
 
-    A run or a model is checked with its own weights. A config gets random ones, none of them zero, at `image_shape`.
-    A failure raises UserError, which says what is wrong and where.
+    A run or a model is checked with its own weights. A config gets random ones, none of them zero, at `image_shape`
+    or else at its data's size, 32 x 32 unless set. A failure raises UserError, which says what is wrong and where.
     """
     random = np.random.default_rng(seed)
     run = in_float32(model, image_shape, random)
@@ -67,17 +67,19 @@ def check(model: Config | Run | ImageModel, image_shape: ImageShape = (8, 8, 3),
     likelihood = largest(difference(claimed, own), TOLERANCE, "has a log_likelihood that differs from its log_probs")
     decoded = np.asarray(run.on_one_device(decoded_log_probs)({"images": image, **given}))
     decoding = largest(difference(decoded, log_probs), TOLERANCE, "decodes with its KV cache unlike its forward pass")
+    losses = run.on_one_device(type(run.model).loss_and_metrics)({"images": image, **given})
+    require(np.isfinite(losses["loss"]).all(), "The model's loss is not finite.")
     return Checked(normalisation, likelihood, decoding)
 
 
-def in_float32(model: Config | Run | ImageModel, shape: ImageShape, random: np.random.Generator) -> Run:
+def in_float32(model: Config | Run | ImageModel, shape: ImageShape | None, random: np.random.Generator) -> Run:
     """The model as a run whose rounding is fine enough for the checks."""
     devices.use_cores()
     run = Run(model, Config(model=model.config)) if isinstance(model, ImageModel) else model
     if isinstance(run, Run):
         config, kind, shape, classes = run.config, type(run.model), run.image_shape, run.classes
     else:
-        config, kind, classes = run, ImageModel, ("a", "b")
+        config, kind, shape, classes = run, ImageModel, shape or image_shape_of(run.data), ("a", "b")
     graph, shapes = abstract_model(lambda rngs: kind(config.model.replace(precision="float32"), shape, rngs, classes))
 
     def noise(like: Array) -> Array:

@@ -60,10 +60,6 @@ def pick_images(run: Run, data: str | Path | None, split: str | None) -> HeldOut
     return HeldOut(as_text(dataset.source), split_title(config, dataset, name), dataset.split(name))
 
 
-def is_legacy(folder: RunFolder) -> bool:
-    return "rules" not in folder.record["data"]
-
-
 def open_for(
     folder: RunFolder, config: DataConfig, shape: ImageShape | None, own: bool = False, child: bool = False
 ) -> Dataset:
@@ -71,8 +67,7 @@ def open_for(
 
     Its `child` keeps those rules, and so the held-out images, unless they misread the data.
     """
-    if not is_legacy(folder):
-        # An ancestor may be a legacy run.
+    if "rules" in folder.record["data"]:  # this is no legacy run, but an ancestor may be
         return open_dataset(config, shape, aliases="init_from" in folder.record, relit=True)
     if own:
         return open_dataset(config, shape, legacy=True)

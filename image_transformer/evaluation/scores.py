@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from tabulate import tabulate
 
+from image_transformer.constants import UPSCALING_TEMPERATURE
 from image_transformer.data.dataset import Split
 from image_transformer.evaluation.checks import Proof, prove
 from image_transformer.evaluation.held_out import HeldOut, held_out
@@ -17,7 +18,7 @@ from image_transformer.messages import counted, progress, require, require_libra
 from image_transformer.model.conditioners import area_sums
 from image_transformer.pictures import Beside, to_picture
 from image_transformer.run import Run
-from image_transformer.settings import UPSCALING_TEMPERATURE, settings_of
+from image_transformer.settings import settings_of
 from image_transformer.training.batches import Arrays
 
 

@@ -24,7 +24,7 @@ Rule = Callable[[State, Array, Array, int], tuple[State, Array]]
 class Decoder(Protocol):
     @property
     def passes(self) -> np.ndarray:
-        """The tokens that each pass decodes, [passes, lanes], with -1 in unused lanes."""
+        """The tokens that each pass decodes side by side, [passes, lanes], with -1 in unused lanes."""
 
     @property
     def token_channels(self) -> int:

@@ -3,7 +3,7 @@
 Keys and values may have fewer heads than queries, each shared by a group of query heads (GQA).
 """
 
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
@@ -22,7 +22,7 @@ Keys = Float[Array, "*batch keys kv_heads head_dim"]
 Values = Float[Array, "*batch keys kv_heads value_dim"]
 Attended = Float[Array, "*batch queries heads value_dim"]
 
-RUN = 8  # keys are gathered in runs of this many, which is much faster than one by one
+CHUNK = 8  # keys are gathered in chunks of this many, which is much faster than one by one
 CPU_SCORE_BYTES = 2**22  # what stays in a CPU's cache
 LARGEST_CUDNN_HEAD = 128
 Implementation = Literal["cudnn", "xla"]  # the second computes the same on any device, for tests
@@ -111,52 +111,52 @@ def in_tiles(queries: Array, keys: Array, values: Array, pattern: Pattern) -> tu
 
 def gathered(x: Array, pattern: Pattern, length: int) -> Array:
     """The keys or values that each tile sees. Its gradient is a scatter."""
-    seen = tiling(pattern, length).runs
-    return cut(x, RUN)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:])
+    seen = tiling(pattern, length).chunks
+    return cut(x, CHUNK)[:, seen].reshape(len(x), len(seen), -1, *x.shape[2:])
 
 
 def gathered_backward(pattern: Pattern, length: int, _: None, gradient: Array) -> tuple[Array]:
-    """The same gradient as a gather: each run of keys sums its copies."""
-    copies, runs = copies_of_runs(pattern, length), gradient.reshape(len(gradient), -1, RUN, *gradient.shape[-2:])
-    return (join(jnp.where(copies[..., None, None, None] < 0, 0, runs[:, copies]).sum(1), length),)
+    """The same gradient as a gather: each chunk of keys sums its copies."""
+    copies, chunks = copies_of_chunks(pattern, length), gradient.reshape(len(gradient), -1, CHUNK, *gradient.shape[-2:])
+    return (join(jnp.where(copies[..., None, None, None] < 0, 0, chunks[:, copies]).sum(1), length),)
 
 
 gathered_both_ways = jax.custom_vjp(gathered, nondiff_argnums=(1, 2))
 gathered_both_ways.defvjp(lambda x, pattern, length: (gathered(x, pattern, length), None), gathered_backward)
 
 
-@cache
-def copies_of_runs(pattern: Pattern, length: int) -> np.ndarray:
-    """Where each run of keys is among those of all tiles, [copies, runs], or -1. Padding is no copy."""
+@lru_cache
+def copies_of_chunks(pattern: Pattern, length: int) -> np.ndarray:
+    """Where each chunk of keys is among those of all tiles, [copies, chunks], or -1. Padding is no copy."""
     seen, mask = tiling(pattern, length)
-    places: list[list[int]] = [[] for _ in range(0, length, RUN)]
-    for place in np.flatnonzero(mask.reshape(*mask.shape[:2], -1, RUN).any((1, 3))):
+    places: list[list[int]] = [[] for _ in range(0, length, CHUNK)]
+    for place in np.flatnonzero(mask.reshape(*mask.shape[:2], -1, CHUNK).any((1, 3))):
         places[seen.flat[place]].append(place)
     return np.array(list(zip_longest(*places, fillvalue=-1)))
 
 
 class Tiling(NamedTuple):
-    runs: Int[np.ndarray, "tiles runs"]  # of keys, that each tile of queries sees
+    chunks: Int[np.ndarray, "tiles chunks"]  # of keys, that each tile of queries sees
     mask: Bool[np.ndarray, "tiles queries keys"]
 
 
-@cache
+@lru_cache
 def tiling(pattern: Pattern, length: int) -> Tiling:
     tile = min(pattern.tile, length)
     tile += tile % 2  # cuDNN's masks must have even sides
     seen, masks = [], []
     for start in range(0, length, tile):
         queries = np.arange(start, start + tile).clip(max=length - 1)
-        runs = np.arange(max(start - pattern.lookback, 0) // RUN, queries[-1] // RUN + 1)
-        keys = runs[:, None] * RUN + np.arange(RUN)
+        chunks = np.arange(max(start - pattern.lookback, 0) // CHUNK, queries[-1] // CHUNK + 1)
+        keys = chunks[:, None] * CHUNK + np.arange(CHUNK)
         mask = checked_mask(pattern, queries[:, None, None], keys.clip(max=length - 1)) & (keys < length)
         needed = mask.any((0, 2))
-        seen.append(runs[needed])
+        seen.append(chunks[needed])
         masks.append(mask[:, needed].reshape(tile, -1))
     most = max(map(len, seen))
     return Tiling(
-        np.stack([np.pad(runs, (0, most - len(runs))) for runs in seen]),
-        np.stack([np.pad(mask, ((0, 0), (0, most * RUN - mask.shape[1]))) for mask in masks]),
+        np.stack([np.pad(chunks, (0, most - len(chunks))) for chunks in seen]),
+        np.stack([np.pad(mask, ((0, 0), (0, most * CHUNK - mask.shape[1]))) for mask in masks]),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int, Shaped
 
-from image_transformer.layers.kernels import RUN, Keys, Values, tiling
+from image_transformer.layers.kernels import CHUNK, Keys, Values, tiling
 from image_transformer.layers.patterns import Pattern
 
 Carry = TypeVar("Carry")
@@ -38,7 +38,7 @@ class KVCache:
     """Each array is [batch * kv_heads, size, head_dim]. In any other shape, XLA copies it whole at every step."""
 
     rings: tuple[Array, Array]  # keys and values
-    # A pattern may see only a scattered part of its ring, as in 2D. This is then a copy of what the present tile sees.
+    # A pattern may see only a scattered part of its ring, as in 2D. This then holds what the current queries see.
     nearby: tuple[Array, Array] | None
     pattern: Pattern = field(metadata={"static": True})
     length: int = field(metadata={"static": True})
@@ -75,8 +75,8 @@ class KVCache:
 
     def seen_from(self, position: Array) -> tuple[Array, Array]:
         """The positions of the keys that this token's tile sees, and the token's own mask over them."""
-        runs, mask = tiling(self.pattern, self.length)
-        seen = (runs[..., None] * RUN + np.arange(RUN)).reshape(len(runs), -1)
+        chunks, mask = tiling(self.pattern, self.length)
+        seen = (chunks[..., None] * CHUNK + np.arange(CHUNK)).reshape(len(chunks), -1)
         tile, place = jnp.divmod(position, mask.shape[1])
         return jnp.asarray(seen)[tile], jnp.asarray(mask)[tile, place]
 

@@ -5,8 +5,10 @@ A pattern is described once, by `visible`. Every kernel and the KV cache derive 
 
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Integral
 from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -90,7 +92,12 @@ def checked_mask(pattern: Pattern, query: np.ndarray, key: np.ndarray) -> np.nda
 @lru_cache
 def check_pattern(pattern: Pattern, length: int) -> None:
     """In a long sequence this tries a sample of the queries. The blocked kernel checks the rest as it tiles."""
-    require(pattern.tile >= 1, f"The tile of {type(pattern).__name__} must be at least 1, not {pattern.tile}.")
+    name, sizes = type(pattern).__name__, (pattern.lookback, pattern.tile)
+    require(all(isinstance(size, Integral) for size in sizes), f"{name}.lookback and .tile must be whole numbers.")
+    try:
+        jax.eval_shape(pattern.visible, np.zeros(1, np.int32), np.zeros(1, np.int32))
+    except TypeError as error:
+        raise UserError(f"{name}.visible must take JAX arrays too: use &, | and ~, not `if` or NumPy.") from error
     queries = np.sort(np.random.default_rng(0).permutation(length)[: CHECKED_PAIRS // length + 1])
     checked_mask(pattern, queries[:, None].astype(np.int32), np.arange(length, dtype=np.int32))
 

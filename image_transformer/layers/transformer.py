@@ -55,9 +55,9 @@ class FeedForward(nnx.Module):
             else:
                 cache = write(cache, x, info.positions)
                 others = [read(cache, neighbours) for neighbours in info.neighbours.T]
-            # The factor lets these multiples learn faster than the other parameters that Adam trains.
-            for other, multiple in zip(others, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += primitives.as_matrix(partial(jnp.multiply, multiple), other)
+            # The factor lets these coefficients learn faster than the other parameters that Adam trains.
+            for other, coefficient in zip(others, (4 * self.shift[...]).astype(x.dtype), strict=True):
+                x += primitives.as_matrix(partial(jnp.multiply, coefficient), other)
         return self.down(ACTIVATIONS[self.config.switches.activation](self.up(x))), cache
 
 

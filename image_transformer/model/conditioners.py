@@ -33,7 +33,7 @@ class Conditioner(Part, nnx.Module):
     A kind overrides `derive` and `__call__`. Its input has the kind's name as its keyword in the calls of a run.
     """
 
-    command: ClassVar[str] = ""  # that reads the input from files; without one, `sample` takes it from real images
+    command: ClassVar[str] = ""  # such as upscale; without a command of its own, `sample` derives the input
     guides = False  # whether `null` differs from the input, as classifier-free guidance needs
     memory_length = 0  # how many tokens `memory` gives
     encoded_size = 0  # about how many numbers `encode` gives for an image, which bounds a sampling batch
@@ -51,10 +51,10 @@ class Conditioner(Part, nnx.Module):
 
     @classmethod
     def cross_attends(cls) -> bool:
-        return False
+        return cls.memory is not Conditioner.memory
 
     def derive(self, images: Images) -> Array:
-        """The input that belongs to each image."""
+        """Training derives each image's input, such as its low-resolution copy, by this."""
         raise NotImplementedError
 
     def default(self, count: int, sampling: bool) -> np.ndarray | None:
@@ -76,7 +76,7 @@ class Conditioner(Part, nnx.Module):
         return given.astype(like.dtype, copy=False)
 
     def null(self, given: Array) -> Array:
-        """The input that tells the model nothing."""
+        """Guidance compares the input with this one, which tells the model nothing."""
         return given
 
     def encode(self, given: Array, key: DropoutKey) -> Any:
@@ -84,7 +84,7 @@ class Conditioner(Part, nnx.Module):
         return given
 
     def memory(self, encoded: Any) -> Hidden | None:
-        """The tokens that every layer's cross-attention reads, if the kind `cross_attends`."""
+        """A kind with an encoder gives the tokens that every layer's cross-attention reads."""
         return None
 
     def __call__(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array | None:

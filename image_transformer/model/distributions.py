@@ -170,12 +170,12 @@ class ChannelNetwork(nnx.Module):
         hidden = jax.nn.gelu(hidden)
         hidden += jax.nn.gelu(self.second(hidden))
         outputs = jnp.moveaxis(in_float32(self.output, hidden), -1, 0)
-        logits, offsets, log_scales, *multiples = jnp.split(outputs, 3 + self.channel)
+        logits, offsets, log_scales, *coefficients = jnp.split(outputs, 3 + self.channel)
 
-        # A channel tends to miss its guess by as much as the one before it did, so that multiple starts at 1.
+        # A channel tends to miss its guess by as much as the one before it did, so that coefficient starts at 1.
         means = context.guess[..., self.channel] + 4 * offsets
-        for other, multiple in enumerate(multiples):
-            means += (multiple / 4 + (other == self.channel - 1)) * errors[..., other]
+        for other, coefficient in enumerate(coefficients):
+            means += (coefficient / 4 + (other == self.channel - 1)) * errors[..., other]
         spread = np.linspace(0, 2.5, self.components, dtype=np.float32)[:, None, None]
         return Logistics(logits, means, log_scales / 2 + spread)
 

@@ -16,7 +16,7 @@ from image_transformer.model.orders import Order
 from image_transformer.settings import Count, Part
 
 GREY = 127.5
-Guess = Float[Array, "batch tokens channels"]  # a first one, at the tokens' own values
+Guess = Float[Array, "batch tokens channels"]  # a first estimate of each token's own value
 
 
 class Embedded(NamedTuple):

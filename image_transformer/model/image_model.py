@@ -33,7 +33,7 @@ PerImage = Float[Array, " batch"]
 
 
 class Outputs(NamedTuple):
-    """What a forward pass gives."""
+    """A forward pass gives these, and loss terms read them."""
 
     context: Context  # from which `model.distribution` gives each value's probabilities
     tokens: Tokens
@@ -46,12 +46,17 @@ class LossTerm(Part, nnx.Module):
     def __init__(self, config: "ModelConfig", order: Order, rngs: nnx.Rngs) -> None: ...
 
     def __call__(self, model: "ImageModel", outputs: Outputs) -> PerImage:
-        """What is added to each image's bits/dim."""
+        """The term gives what is added to each image's bits/dim."""
         return jnp.zeros(len(outputs.bits))
 
     def metrics(self, model: "ImageModel", outputs: Outputs) -> dict[str, PerImage]:
         """Each is logged as train_NAME and validation_NAME."""
         return {}
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        own = cls.__call__ is not LossTerm.__call__ or cls.metrics is not LossTerm.metrics
+        require(own, f"The loss term {cls.name} does nothing. Give it a __call__ or a metrics method.")
 
 
 class ModelConfig(TransformerConfig):
@@ -74,7 +79,7 @@ class ModelConfig(TransformerConfig):
 
 
 class Condition(NamedTuple):
-    """What is computed once for each image, before any of it is sampled."""
+    """The condition is computed once for each image, before any of it is sampled."""
 
     encoded: dict[str, Any]  # by each conditioner
     memory: list[Memory] | None
@@ -82,9 +87,7 @@ class Condition(NamedTuple):
 
 
 class ImageModel(nnx.Module):
-    def __init__(
-        self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs, classes: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, config: ModelConfig, image_shape: ImageShape, rngs: nnx.Rngs, classes: Sequence = ()) -> None:
         self.config, embedding, conditioners = config, config.part("embedding"), config.parts("conditioning")
         self.order: Order = config.part("order")(image_shape, embedding.subpixels)
         order = self.order
@@ -104,7 +107,7 @@ class ImageModel(nnx.Module):
         self.loss_terms = nnx.Dict({kind.name: kind(config, order, rngs) for kind in config.parts("loss_terms")})
         # Every array in a module is trained, which would silently change one that is meant as a constant.
         arrays = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(self, nnx.Not(nnx.Param)))]
-        require(not arrays, f"{''.join(arrays[:1])} is an array but no nnx.Param. Compute a constant where it is used.")
+        require(not arrays, f"{''.join(arrays[:1])} is no nnx.Param. A part holds only weights, and no other array.")
 
     def make_patterns(self) -> tuple[Pattern, ...]:
         """Each layer's attention pattern."""

@@ -1,6 +1,6 @@
-"""Generation orders: which cells of the image are sampled at which step. Geometry ends here, as tables of integers."""
+"""Generation orders: which cells of the image are sampled at which step. An order works that out once, as tables."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,12 @@ Cells = Int[np.ndarray, " cells"]
 class Order(Part):
     """An order turns a grid of cells, each a pixel or a subpixel, into tokens sorted by step.
 
-    A kind overrides `step`. It may read `self.grid`, which is (rows, columns).
+    A kind overrides `step`, which may read `self.grid`, the numbers of rows and columns. Decoding makes one pass for
+    each step, whose tokens go side by side in lanes. Here a token is its position in the sequence, not its value.
     """
 
-    top_down: ClassVar[bool] = False  # whether a cell's context lies above it and to its left
-
     def step(self, row: Cells, column: Cells) -> np.ndarray:
-        """A number for each cell. Lower ones come first, and equal ones are sampled together."""
+        """Every cell gets a number, all at once. Lower ones come first, and equal ones are sampled together."""
         raise NotImplementedError
 
     def __init__(self, image_shape: ImageShape, subpixels: bool = False) -> None:
@@ -35,8 +34,11 @@ class Order(Part):
         self.token_channels = 1 if subpixels else channels
 
         row, column = np.indices(self.grid).reshape(2, -1)
-        step = np.asarray(self.step(row.copy(), column.copy()))
-        require(step.shape == row.shape, f"{type(self).__name__}.step must give one number for each of its cells.")
+        step, again = (np.asarray(self.step(row.copy(), column.copy())) for _ in range(2))
+        sound = step.shape == row.shape and np.array_equal(step, again)  # NaN equals nothing
+        require(sound, f"{type(self).__name__}.step must give a number for each cell, and the same ones every time.")
+        # In our orders the context lies above and to the left. In any other it may lie on all sides.
+        self.top_down = type(self).step in (Raster.step, Blocks.step)
         step = np.unique(step, return_inverse=True)[1]  # counted from 0, with no gaps
 
         self.cells = np.argsort(step, kind="stable")  # [tokens]: each token's place in the flattened grid
@@ -81,7 +83,7 @@ class Order(Part):
         return self.known(np.arange(len(self))[:, None] - 1)
 
     def known(self, others: Int[np.ndarray, "tokens others"]) -> Int[np.ndarray, "tokens others"]:
-        # Embeddings read values only through tables that pass here, which makes every model causal.
+        """Tokens of the same step or a later one become -1. An embedding that reads only such tables is causal."""
         return np.where(self.steps[others] < self.steps[:, None], others, -1)
 
     def token_at(self, row: int, column: int, channel: int = 0) -> int:
@@ -109,8 +111,6 @@ class Order(Part):
 
 class Raster(Order, name="raster"):
     """Raster scan goes row by row, one cell a step."""
-
-    top_down = True
 
     def step(self, row: Cells, column: Cells) -> Cells:
         return column + self.steps_per_row * row
@@ -141,7 +141,6 @@ class Wavefront(Raster, name="wavefront"):
 class Blocks(Order, name="blocks"):
     """The paper's 2D order takes blocks in raster order, and the cells of each in raster order."""
 
-    top_down = True
     block_height: Count = 8
     block_width: Count = 32
 

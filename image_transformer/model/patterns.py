@@ -14,6 +14,11 @@ from image_transformer.settings import Count, Part, Range
 class AttentionPattern(Part):
     """A pattern is a mask over positions in the order. A kind overrides `visible`, and perhaps `lookback`."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Masks are cached by pattern, and two with equal settings may still differ in their orders."""
+        super().__init_subclass__(**options)
+        cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
+
     def __init__(self, order: Order) -> None:
         self.order = order
 
@@ -36,17 +41,18 @@ class Full(Window, AttentionPattern, name="full"):
     """A token attends to all earlier ones."""
 
     def __init__(self, order: Order) -> None:
+        self.order = order
         super().__init__(len(order))
 
 
 class RowWindow(Window, AttentionPattern, name="window"):
-    """A sliding window holds the last few rows' worth of steps, so it reaches as far up at any width."""
+    """A sliding window holds the last few rows' worth of steps, which in our orders reach that many rows up."""
 
     window_rows: Count = 1
 
     def __init__(self, order: Order) -> None:
-        steps, lanes = self.window_rows * order.steps_per_row + 1, order.passes.shape[1]
-        super().__init__(min(steps * lanes, len(order)))
+        self.order, steps = order, self.window_rows * order.steps_per_row + 1
+        super().__init__(min(steps * order.passes.shape[1], len(order)))
 
     @classmethod
     def check(cls, config: Any) -> None:
@@ -62,6 +68,7 @@ class Local1D(Blocks1D, AttentionPattern, name="blocks_1d"):
     block_length: Count = 256
 
     def __init__(self, order: Order) -> None:
+        self.order = order
         super().__init__(self.block_length)
 
 

@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 from image_transformer import devices, hosts, settings
+from image_transformer.constants import VERSION
 from image_transformer.files import cache_root, in_a_bucket, location, write_whole
 from image_transformer.messages import UserError, counted, require, say
 from image_transformer.settings import AnyConfig, flatten, read_toml, settings_of, stated_keys, tables_of
@@ -29,7 +30,6 @@ from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.configs import layered
 from image_transformer.training.migrations import FORMAT_VERSION, added_since, upgraded_record
 from image_transformer.training.monitoring import read_metrics
-from image_transformer.version import VERSION
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
@@ -200,10 +200,8 @@ class RunFolder:
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
             self.require_same(config, metadata)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
-        require(
-            not parent or "init_from" in metadata,
-            f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.",
-        )
+        forgotten = parent and "init_from" not in metadata
+        require(not forgotten, f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.")
 
     def start_or_resume(self, config: Any, metadata: dict[str, Any], files: dict[str, bytes]) -> None:
         import tomli_w  # only training needs it

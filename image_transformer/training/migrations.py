@@ -43,9 +43,8 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_notes(notes: dict[str, Any]) -> dict[str, Any]:
     if means := notes.pop("tally", None):
-        total = means.pop("total")
-        notes["running_means"] = means | {"sums": {"metric": total, "loss": total + means.get("extra_loss", 0)}}
-        notes["running_means"].pop("extra_loss", None)
+        total, extra = means.pop("total"), means.pop("extra_loss", 0)
+        notes["running_means"] = means | {"sums": {"metric": total, "loss": total + extra}}
     return notes
 
 

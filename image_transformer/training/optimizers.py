@@ -17,7 +17,7 @@ class Optimizer(Part):
     """An optimiser turns gradients into an update's direction. Clipping, weight decay and the schedule are shared."""
 
     def direction(self) -> optax.GradientTransformation:
-        """A transformation such as `optax.scale_by_lion()`, with no learning rate in it."""
+        """A transformation such as `optax.scale_by_lion()`. It points along the gradient, with no learning rate."""
         raise NotImplementedError
 
     def for_hidden_matrices(self, learning_rate: float) -> tuple[optax.GradientTransformation, float]:
@@ -61,11 +61,11 @@ def schedule(config: OptimizerConfig, count: ArrayLike, total_steps: ArrayLike) 
 
 
 def is_hidden_matrix(params: Any) -> Any:
-    """A hidden matrix is the kernel of a linear map, unless the map is named `input` or `output`."""
+    """A hidden matrix is the kernel of a linear layer, not of a convolution, unless it is named `input` or `output`."""
 
-    def decide(path: tuple[Any, ...], _: Array) -> bool:
+    def decide(path: tuple[Any, ...], array: Array) -> bool:
         *owners, name = (entry.key for entry in path)
-        return name == "kernel" and owners[-1:] not in (["input"], ["output"])
+        return name == "kernel" and array.ndim == 2 and owners[-1:] not in (["input"], ["output"])
 
     return jax.tree.map_with_path(decide, params)
 

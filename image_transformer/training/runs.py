@@ -19,7 +19,7 @@ from image_transformer.training.weights import abstract_model, describe, on_devi
 
 
 def begin(folder: RunFolder, config: AnyConfig) -> AnyConfig:
-    """Training starts here, before the data is read. This gives the config that the run goes on with."""
+    """Call this before reading the data. For a run that resumes, it fills the config in from the stored one."""
     require_library("tomli_w", "tomli-w", "Training")
     if not has_tensorboard():
         say("This run will have no TensorBoard events. For those, run: pip install tensorboardX")
@@ -30,7 +30,7 @@ def begin(folder: RunFolder, config: AnyConfig) -> AnyConfig:
 def restore(
     folder: RunFolder, config: Any, make_model: Callable[[nnx.Rngs], nnx.Module], checkpoint: str | int = "best"
 ) -> tuple[Any, Any, RunFolder, int, str]:
-    """Read a checkpoint's weights into a model. This gives the arguments of `TrainedModel`."""
+    """Read a checkpoint's weights into a model. The result is the arguments of `TrainedModel`, in order."""
     devices.use_cores()
     graph, shapes = abstract_model(make_model)
     weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
@@ -68,7 +68,7 @@ class TrainedModel(Generic[AnyConfig]):
         return partial(on_devices(self.graph, function), self.weights)
 
     def on_one_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function(model, ...)`, compiled for work that is no batch."""
+        """`function(model, ...)`, compiled for one device, with the model filled in."""
         return partial(jax.jit(with_weights(self.graph, function)), jax.device_get(self.weights))
 
     def unseen(self, hashes: np.ndarray, noun: str) -> np.ndarray:

@@ -47,12 +47,12 @@ def abstract_state(weights: Weights, train: TrainConfig, config: OptimizerConfig
     return jax.tree.map(lambda x: x.update(sharding=devices.sharding(spec(x, train))), shapes)
 
 
-def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
-    return jax.tree.map(lambda x: x.sharding, abstract_state(weights, train, config))
-
-
 def initial_state(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
     return jax.jit(state_from, static_argnums=1, out_shardings=placement(weights, train, config))(weights, config)
+
+
+def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> State:
+    return jax.tree.map(lambda x: x.sharding, abstract_state(weights, train, config))
 
 
 Step = Wrapped  # (state, batch, the step's number, the total) -> (state, the means of `loss_and_metrics`)

@@ -64,7 +64,7 @@ class Trainer:
         config, optimizer, model, training = job.config.train, job.config.optimizer, job.model, job.training
         self.validation, self.config, self.optimizer, self.metric = job.validation, config, optimizer, job.metric
         self.epoch, self.check_epochs = len(training) / config.batch_size, job.check_epochs or config.stop_early
-        graph, weights = split(model)
+        self.unit, (graph, weights) = job.metric.replace("_per_", "/"), split(model)
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
         self.abstract_state = abstract_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
@@ -179,10 +179,6 @@ class Trainer:
         worthwhile = not config.steps and 60 * config.minutes * (1 - step / total) > LEAST_SECONDS_SAVED
         usual = self.check_epochs and (fine_tuning or worthwhile)
         return step < total and bool(usual if config.stop_early is None else config.stop_early)
-
-    @property
-    def unit(self) -> str:
-        return self.metric.replace("_per_", "/")
 
     def reason_to_stop(self, early: EarlyStop, step: int, training: float, validation: float) -> str:
         return (

@@ -83,7 +83,7 @@ def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[I
 
 
 def take_weights(model: ImageModel, parent: Run) -> None:
-    """A new conditioner keeps its fresh weights. A new class starts from what the parent does when told no class."""
+    """A new conditioner or loss term starts fresh, and a new class from what the parent does when told no class."""
     own, theirs = split(model)[1], jax.device_get(split(parent.model)[1])
     old, new = theirs.pop("conditioners", {}), own.get("conditioners", {})
     table = old.pop("labels")["vectors"]["table"] if "labels" in old else np.zeros((1, parent.config.model.width), "f")
@@ -94,10 +94,9 @@ def take_weights(model: ImageModel, parent: Run) -> None:
         old["labels"] = new["labels"] | {"vectors": {"table": vectors.reshape(-1, len(neutral))}}
     elif parent.config.model.positions == "learned":  # these are added to every token too, so they can carry it
         theirs["positions"]["rows"]["table"] = theirs["positions"]["rows"]["table"] + neutral
-    theirs |= {"conditioners": new | old} if new | old else {}
-    terms = theirs.pop("loss_terms", {})
-    if "loss_terms" in own:
-        theirs["loss_terms"] = {name: terms.get(name, fresh) for name, fresh in own["loss_terms"].items()}
+    for group, kept in (("conditioners", old), ("loss_terms", theirs.pop("loss_terms", {}))):
+        if group in own:
+            theirs[group] = {name: kept.get(name, fresh) for name, fresh in own[group].items()}
 
     before, now = parent.config.model.values, model.config.values
     changes = [f"model.{key} was {before[key]}, now {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
@@ -106,7 +105,7 @@ def take_weights(model: ImageModel, parent: Run) -> None:
     require(
         jax.tree.map(np.shape, own) == jax.tree.map(np.shape, theirs),
         f"The weights of {parent.name} do not fit this model: {'; '.join(changes)}. "
-        f"Keep the sizes in {parent.folder.config_file}.",
+        f"Keep the kinds and sizes in {parent.folder.config_file}.",
     )
     nnx.update(model, theirs)
 
@@ -226,17 +225,12 @@ def save_pictures(run: Run, validation: Split) -> None:
 
 def curves_figure(paths: Sequence[str | Path]) -> Figure:
     """The runs may be still training, or have no checkpoint."""
-    runs = {}
-    for path, name in zip(paths, short_names(paths), strict=True):
+    runs, names = {}, [Path(path).absolute().name for path in paths]
+    for path, name in zip(paths, names if len(set(names)) == len(names) else map(str, paths), strict=True):
         folder = folder_of(path)
         augmented = read_toml(folder.config_file).get("model.augmentation", 0) > 0
         runs[name + " (augmented)" * augmented] = read_metrics(folder.path)
     return plot_progress(runs, Figure(figsize=(10, 3.8), dpi=130, layout="constrained"))
-
-
-def short_names(paths: Sequence[str | Path]) -> list[str]:
-    names = [Path(path).absolute().name for path in paths]
-    return names if len(set(names)) == len(names) else list(map(str, paths))
 
 
 def first_samples(run: Run, validation: Split) -> Image.Image:
