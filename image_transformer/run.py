@@ -39,7 +39,7 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
 
     `checkpoint` is "best" on validation, "latest" or a step. `model` is any subclass that the run was trained with.
     """
-    folder, config = open_run(folder_of(path).path, "model_class", Config())
+    folder, config = open_run(folder_of(path).path, "model_class", Config(), "an image model")
     name, data = folder.record["model_class"], folder.record["data"]
     require(
         name == model.__name__,

@@ -35,11 +35,14 @@ def test_the_rest_of_the_share_is_left_alone():
 def test_training_scores_the_changed_image_given_the_change_and_scoring_the_image_itself():
     run = random_run("raster", "small_image", augmentation=0.5)
     images, keys = noise(8, run.image_shape), jax.random.split(jax.random.key(0), 8)
-    tokens = jax.jit(lambda: run.model.forward({"images": images}, keys)[1])()
+    tokens = jax.jit(lambda: run.model.forward({"images": jax.numpy.asarray(images)}, keys)[1])()
     changed = run.model.order.to_images(np.asarray(tokens, np.uint8))
     same = (changed == images).all((1, 2, 3))
     assert 0 < same.sum() < 8
-    told, untold = jax.jit(lambda: run.model.loss({"images": images}, keys))(), run.bits(changed).mean((1, 2, 3))
+    told, untold = (
+        jax.jit(lambda: run.model.loss({"images": jax.numpy.asarray(images)}, keys))(),
+        run.bits(changed).mean((1, 2, 3)),
+    )
     np.testing.assert_array_equal(np.isclose(told, untold, rtol=1e-5), same)
 
 

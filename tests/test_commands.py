@@ -77,12 +77,12 @@ def test_a_mistake_gets_its_cause_and_leaves_no_files(run, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-def test_a_misspelt_setting_is_refused_before_jax_loads():
+def test_a_misspelt_setting_is_refused_before_any_data_is_read():
     arguments = ["-X", "importtime", "-m", "image_transformer", "train", "--set", "model.layer=2"]
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     assert result.returncode == 1
     assert "Did you mean model.layers?" in result.stderr
-    assert "jax" not in result.stderr
+    assert "image_transformer.data.loading" not in result.stderr
     assert "Traceback" not in result.stderr
 
 

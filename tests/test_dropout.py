@@ -9,7 +9,7 @@ from image_transformer.training.weights import split
 
 
 def test_masks_keep_the_mean_and_are_independent():
-    first, second = np.asarray(dropout(np.ones((2, 2**18)), 0.3, jax.random.split(jax.random.key(0))))
+    first, second = np.asarray(dropout(jax.numpy.ones((2, 2**18)), 0.3, jax.random.split(jax.random.key(0))))
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.004)
     assert first.mean() == pytest.approx(1, abs=0.006)
 

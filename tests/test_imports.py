@@ -57,13 +57,20 @@ def test_the_layers_and_the_trainer_know_nothing_of_images_or_experiments():
             assert not any(other.startswith(("model/", "data/")) for other in GRAPH[file]), file
 
 
+def attributes_used(path, module):
+    """The names that a file takes from a module that it imports whole."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    local = {node.asname or node.name for node in nodes if isinstance(node, ast.alias) and node.name == module}
+    return [node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in local]
+
+
 def test_the_other_experiments_use_only_public_names():
     for path in (ROOT / "experiments").rglob("*.py"):
         for name in (name for name in imports_of(path) if name.startswith("image_transformer")):
             module, _, last = name.rpartition(".")
-            owner, own = (name, None) if file_of(name).endswith(f"/{last}.py") or last == "devices" else (module, last)
+            owner, own = (name, None) if file_of(name) != file_of(module) else (module, last)
             public = import_module(owner).__all__
-            used = [own] if own else re.findall(rf"(?<![\w.]){last}\.(\w+)", path.read_text())
+            used = [own] if own else attributes_used(path, last)
             assert set(used) <= set(public), f"{path} uses {name}"
 
 

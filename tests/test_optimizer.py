@@ -54,7 +54,7 @@ def test_the_papers_optimizer_is_plain_adam():
 def test_muon_takes_the_hidden_matrices_only():
     flags = jax.tree.leaves_with_path(is_hidden_matrix(split(random_run("wavefront").model)[1]))
     hidden = {path[-2].key for path, flag in flags if flag}
-    assert hidden == {"query", "key", "value", "combine", "up", "down", "first", "second", "project"}
+    assert hidden == {"query", "key", "value", "output_projection", "up", "down", "first", "second", "project"}
 
 
 def test_gradients_are_clipped_as_a_whole():

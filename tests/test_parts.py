@@ -197,12 +197,12 @@ def test_the_check_finds_each_kind_of_fault():
 
 
 def test_a_constant_array_is_not_silently_trained():
-    class Weighted(it.LossTerm, name="weighted"):
+    class Weighted(it.Distribution, name="weighted"):
         def __init__(self, config, order, rngs):
             self.weights = np.ones(3, "f")
 
-    with pytest.raises(it.UserError, match=r"loss_terms.weighted.weights is no nnx.Param"):
-        abstract_image_model(configured(loss_terms="weighted"), SHAPE, ())
+    with pytest.raises(it.UserError, match=r"distribution.weights is no nnx.Param"):
+        abstract_image_model(configured(distribution="weighted"), SHAPE, ())
 
 
 def test_a_loss_term_with_weights_trains_them_and_is_dropped_by_fine_tuning(config, tmp_path):

@@ -136,7 +136,7 @@ def test_nothing_is_overwritten(run, config, tmp_path):
     with pytest.raises(it.UserError, match="holds files but no run"):
         it.train(config, other)
     with (
-        RunFolder(tmp_path / "busy").claim(config, {}, np.empty(0)),
+        RunFolder(tmp_path / "busy").claim(config, {}, np.empty(0), {}),
         pytest.raises(it.UserError, match="Another process"),
     ):
         it.train(config, tmp_path / "busy")

@@ -111,7 +111,7 @@ def test_the_traceback_is_there_for_the_asking():
 def test_what_libraries_report_is_shortened_and_not_lost():
     script = """
 import argparse, logging
-from image_transformer.commands.process import carry_out
+from image_transformer.commands.command_line import carry_out
 
 class Broken:
     def __del__(self):

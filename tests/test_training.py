@@ -95,5 +95,5 @@ def test_the_image_that_pads_a_batch_does_not_count():
     run, images = random_run("paper_full_grey"), noise(4, (4, 5, 1))
     (graph, start), train, optimizer = split(run.model), run.config.train, run.config.optimizer
     step = make_step(graph, start, train, optimizer)
-    _, (loss, _) = step(initial_state(start, train, optimizer), {"images": images}, 0, 1)
-    assert loss == pytest.approx(run.bits(images[:3]).mean(), rel=1e-5)
+    _, means = step(initial_state(start, train, optimizer), {"images": images}, 0, 1)
+    assert means["loss"] == pytest.approx(run.bits(images[:3]).mean(), rel=1e-5)

@@ -46,13 +46,15 @@ def translation(*arguments):
 
 
 def random_model(kind, **settings):
-    model = with_random_weights(partial(Translator, ModelConfig(**SIZES | KINDS[kind] | settings), 5, 16))
+    model = with_random_weights(partial(Translator, ModelConfig(**SIZES | KINDS[kind] | settings), 5, 16), seed=5)
     model.subwords[...] *= 0.3  # or, with tied embeddings, each subword would only predict itself
     return model
 
 
 def searched(model, sources, search, length=LONGEST):
-    found = jax.jit(lambda: beam_search(model, sources, jnp.full(len(sources), LONGEST), length, search))()
+    found = jax.jit(partial(beam_search, model, limits=jnp.full(len(sources), LONGEST), length=length, search=search))(
+        sources
+    )
     return [row[row != PAD].tolist() for row in np.asarray(found)]
 
 
@@ -69,7 +71,7 @@ def test_a_wide_beam_equals_exhaustive_search_with_other_padding(kind):
 
 def test_a_beam_of_one_is_greedy():
     model, sources, targets = random_model("learned"), padded(SOURCES, 6), padded([[]] * 4, LONGEST)
-    logits = jax.jit(lambda targets: model.decode(targets, model.encode(sources))[0])
+    logits = jax.jit(lambda targets: model.decode(targets, model.encode(jnp.asarray(sources)))[0])
     for place in range(LONGEST - 1):
         targets[:, place] = 1 + logits(targets)[:, place, 1:].argmax(-1)
     expected = [[*row[: [*row[:-1], END].index(END)], END] for row in targets.tolist()]
@@ -241,7 +243,7 @@ def test_it_learns_a_language(trained, tmp_path, capsys):
     assert printed["bleu"] > 90
     assert (printed["split"], printed["sentences"]) == ("test", 38)
     write_text(tmp_path, "test", [("cat red big dog", "Hund groß rot Katze")])
-    with pytest.raises(SystemExit, match="has seen all these sentences"):
+    with pytest.raises(SystemExit, match="trained on every one of these sentences"):
         translation("evaluate", trained, "--data", tmp_path)
 
 

@@ -65,9 +65,9 @@ def tiny_config(family, conditioning="none", **changes):
     )
 
 
-def with_random_weights(make_model):
+def with_random_weights(make_model, seed=0):
     """No weight is zero, as some are at the start of training, so every path through the model counts."""
-    (graph, shapes), rng = abstract_model(make_model), np.random.default_rng(0)
+    (graph, shapes), rng = abstract_model(make_model), np.random.default_rng(seed)
     return nnx.merge(graph, jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(0, 0.3, x.shape), "f"), shapes))
 
 

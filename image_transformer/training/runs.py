@@ -40,10 +40,10 @@ def restore(
     return model, config, folder, step, title
 
 
-def open_run(path: str | Path, key: str, defaults: AnyConfig) -> tuple[RunFolder, AnyConfig]:
+def open_run(path: str | Path, key: str, defaults: AnyConfig, noun: str = "") -> tuple[RunFolder, AnyConfig]:
     """The folder and the config of a stored run whose metadata has this key."""
     folder = RunFolder.existing(path)
-    require(key in folder.record, f"{path} is the run of another kind of model: its run.json has no {key!r}.")
+    require(key in folder.record, f"{path} is not the run of {noun or f'the {key} experiment'}.")
     return folder, folder.read_config(defaults)
 
 
