@@ -41,10 +41,8 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
     """
     folder, config = open_run(folder_of(path).path, "model_class", Config(), "an image model")
     name, data = folder.record["model_class"], folder.record["data"]
-    require(
-        name == model.__name__,
-        f"{path} was trained with the model {name}, not {model.__name__}. In Python, pass that class as `model`.",
-    )
+    cure = "In Python, pass that class as `model`."
+    require(name == model.__name__, f"{path} was trained with the model {name}, not {model.__name__}. {cure}")
     shape = tuple(data["image_shape"])
     return Run(*restore(folder, config, lambda rngs: model(config.model, shape, rngs, data["classes"]), checkpoint))
 

@@ -59,3 +59,22 @@ def test_a_sample_depends_on_its_seed_and_number_alone(monkeypatch):
 def test_impossible_sampling_is_refused(bad):
     with pytest.raises(UserError, match="must be"):
         random_run("paper").sample(1, **bad)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("choices", [256, 131])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.8), Sampling(top_k=40), Sampling(1.2, 99, 0.6), Sampling(top_p=1e-60)], ids=str
+)
+def test_values_are_those_of_a_sort_and_one_cumulative_sum(sampling, choices, platform, monkeypatch):
+    monkeypatch.setattr("image_transformer.devices.platform", lambda: platform)
+    random = np.random.default_rng(0)
+    log_probs, uniform = random.normal(0, 2, (500, choices)).round(1), random.random(500, "f")  # rounding makes ties
+    log_probs[random.random(log_probs.shape) < 0.3] = -np.inf
+    expected = []
+    for weights, point in zip(np.exp(log_probs / sampling.temperature), uniform, strict=True):
+        ranking = np.argsort(-weights, kind="stable")
+        weights[ranking[sampling.top_k or choices :]] = 0
+        weights[ranking[1:][weights[ranking].cumsum()[:-1] >= (sampling.top_p or 2) * weights.sum()]] = 0
+        expected.append(weights.cumsum().searchsorted((1 - point) * weights.sum()))
+    np.testing.assert_array_equal(jax.jit(sample_values)(log_probs, uniform, sampling), expected)

@@ -46,10 +46,8 @@ def compare(args: argparse.Namespace) -> None:
     from experiments.molecules import run
 
     for name, settings in VARIANTS.items():
-        runs = [
-            run.train(replace(config, settings | {"data.split_seed": seed}), f"{args.out}/{name}-{seed}")
-            for seed in range(args.splits)
-        ]
+        configs = [replace(config, settings | {"data.split_seed": seed}) for seed in range(args.splits)]
+        runs = [run.train(own, f"{args.out}/{name}-{seed}") for seed, own in enumerate(configs)]
         for split in ("validation", "test"):
             scores = [trained.evaluate(split)["rmse"] for trained in runs]
             each = " ".join(f"{score:.3f}" for score in scores)

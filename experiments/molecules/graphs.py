@@ -59,9 +59,7 @@ def graph_of(molecule: Chem.Mol) -> Graph:
         return *counts, int(atom.GetHybridization()), atom.GetIsAromatic(), rings.MinAtomRingSize(atom.GetIdx())
 
     traits = list(map(traits_of, molecule.GetAtoms()))
-    amounts = np.column_stack(
-        [rdMolDescriptors._CalcCrippenContribs(molecule), rdMolDescriptors._CalcTPSAContribs(molecule)]
-    )
+    amounts = np.c_[rdMolDescriptors._CalcCrippenContribs(molecule), rdMolDescriptors._CalcTPSAContribs(molecule)]
 
     paths = Chem.GetDistanceMatrix(molecule)
     relations = np.select([paths == 0, paths > count], [SAME_ATOM, UNCONNECTED], BONDED + paths).astype(np.int16)

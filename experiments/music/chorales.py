@@ -40,9 +40,8 @@ def opening(path: Path) -> np.ndarray:
     grid = np.full((round(4 * notes["end"].max()), VOICES), -1)
     for start, end, pitch, _, voice in np.sort(notes).tolist():
         steps = grid[round(4 * start) : round(4 * end), voice]
-        require(
-            len(steps) and steps[0] < 0, f"At beat {start:g}, {path} has a chord in one voice or a note under a 16th."
-        )
+        free = len(steps) and steps[0] < 0
+        require(free, f"At beat {start:g}, {path} has a chord in one voice or a note under a 16th.")
         steps[:] = pitch
     return encode(grid)
 

@@ -24,9 +24,7 @@ class LSTM(nnx.Module):
     def empty_cache(self, batch: int, layout: Layout, lanes: int) -> list[Any]:
         return [(jnp.zeros((batch, self.config.lstm_width)),) * 2 for _ in self.cells]
 
-    def __call__(
-        self, x: Array, layout: Layout, cache: Any = None, key: Array | None = None, **_: Any
-    ) -> tuple[Array, Any]:
+    def __call__(self, x: Array, layout: Layout, cache: Any = None, key: Array | None = None, **_: Any) -> tuple:
         states = []
         for cell, state, own in zip(
             self.cells, cache or self.empty_cache(len(x), layout, 1), split_keys(key, len(self.cells)), strict=True

@@ -52,10 +52,8 @@ def prepared(data: DataConfig, subwords: Subwords | None) -> tuple[Subwords, tup
     say(f"{counted(len(training), 'training pair')}, in a vocabulary of {len(subwords):,} subwords.")
     longest = max(len(source) for source, _ in training)
     training = join_pairs(training, data.joined, longest)
-    metadata = {
-        "fingerprint": fingerprint(*(digests("\n".join(pair).encode() for pair in splits[name]) for name in names)),
-        "longest": longest,
-    }
+    hashes = (digests("\n".join(pair).encode() for pair in splits[name]) for name in names)
+    metadata = {"fingerprint": fingerprint(*hashes), "longest": longest}
     examples = Rows(training, data.length, data.buckets), Rows(validation, data.length, buckets=1)
     return subwords, examples, metadata, source_digests(splits["train"])
 

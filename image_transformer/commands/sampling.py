@@ -30,10 +30,8 @@ def sample(args: Namespace) -> None:
     images = run.blank(args.n * max(len(chosen), 1))
     labels = None if numbers is None else numbers.repeat(args.n)
     given = from_real_images(run, args.n, len(images)) | {"labels": labels}
-    batches = [
-        run.sample_in_batches(images, 0, Sampling(t, args.top_k, args.top_p), args.seed, args.guidance, **given)
-        for t in args.temperature
-    ]
+    samplings = [Sampling(temperature, args.top_k, args.top_p) for temperature in args.temperature]
+    batches = [run.sample_in_batches(images, 0, sampling, args.seed, args.guidance, **given) for sampling in samplings]
     temperatures = [f"temperature {t:g}" for t in args.temperature] if len(batches) > 1 else [""]
     names = [""] if numbers is None else [run.label_names[number] for number in numbers]
     rows = [", ".join(filter(None, (name, temperature))) for temperature in temperatures for name in names]

@@ -163,10 +163,8 @@ def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
         if others := [path.name for path in pictured + list(filter(is_array, paths)) if path not in used]:
             say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
         classes = classes_in(train) if (train := named.get("train")) and train.is_dir() else set()
-        return {
-            split: read_split(path, labels[split], legacy, None if split == "train" else classes)
-            for split, path in named.items()
-        }
+        trained = {split: None if split == "train" else classes for split in named}
+        return {split: read_split(path, labels[split], legacy, trained[split]) for split, path in named.items()}
     if not legacy and len(inside := pictured or paths) == 1 and is_wrapper(inside[0]):
         return read_directory(inside[0], legacy)
     return {"all": read_folder(folder, legacy)}
