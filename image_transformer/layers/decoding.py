@@ -11,11 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from image_transformer import devices
 from image_transformer.layers.kv_cache import for_each_pass, write
 from image_transformer.messages import require
 
-GROUP = 16
 State = TypeVar("State")
 Tokens = Int[Array, "batch length channels"]
 
@@ -101,48 +99,29 @@ def sample_values(log_probs: Float[Array, "*batch choices"], uniform: ArrayLike,
     The temperature acts first, then top-k, then top-p on what is left.
     """
     temperature, top_k, top_p = sampling
-    # These are computed apart: the floor stops a slow fusion on a CPU, and the barrier an endless one on a GPU.
-    log_probs = jax.lax.optimization_barrier(jnp.where(log_probs < -1e30, -1e30, log_probs))
     weights = jnp.exp((log_probs - log_probs.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30))
-    if top_k is not None:
-        weights = heaviest(weights, jnp.ones_like, jnp.minimum(top_k, weights.shape[-1]))
-    if top_p is not None:
-        weights = heaviest(weights, lambda weights: weights, jnp.maximum(top_p, 1e-30) * weights.sum(-1, keepdims=True))
-    # A cumulative sum over all the values is slow, so this finds a group of them first, and then a value in that.
-    groups = jnp.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % GROUP)])
-    groups = groups.reshape(*weights.shape[:-1], -1, GROUP)
-    # At temperature 0 only the likeliest values have any weight, and the first of them is taken.
-    group, rest = invert(groups.sum(-1), jnp.where(temperature == 0, 0, 1 - uniform))
-    return GROUP * group + invert(jnp.take_along_axis(groups, group[..., None, None], -2)[..., 0, :], rest)[0]
-
-
-def invert(weights: Array, share: Array) -> tuple[Array, Array]:
-    """The first place where the cumulative weight reaches a share of the total, and how much of that place it takes."""
+    if top_k is not None or top_p is not None:
+        weights = truncate(weights, top_k, top_p)
+    cumulative = weights.cumsum(-1)
     # Sums are rounded, so they may creep up over weights of zero; those must never be chosen.
-    cumulative = jnp.where(weights > 0, weights.cumsum(-1), -1)
-    target = share[..., None] * cumulative.max(-1, keepdims=True)
-    place = (cumulative >= target).argmax(-1, keepdims=True)
-    beyond, weight = (jnp.take_along_axis(x, place, -1)[..., 0] for x in (cumulative - target, weights))
-    return place[..., 0], jnp.clip(1 - beyond / weight, 0, 1)
+    cumulative = jnp.where(weights > 0, cumulative, 0)
+    reached = cumulative >= jnp.expand_dims(1 - uniform, -1) * cumulative.max(-1, keepdims=True)
+    return jnp.where(temperature == 0, log_probs, reached).argmax(-1)
 
 
-def heaviest(weights: Array, cost: Callable[[Array], Array], budget: Array) -> Array:
-    """Keep the fewest of the heaviest weights whose costs reach the budget. Ties go to the lower value."""
-
-    def narrow(number: Array, lightest: Array) -> Array:
-        trial = (lightest.view(jnp.int32) | 1 << 29 - number).view(jnp.float32)  # a float up to 1 has 30 bits
-        return jnp.where(
-            jnp.where(weights >= trial, cost(weights), 0).sum(-1, keepdims=True) >= budget, trial, lightest
-        )
-
-    if devices.platform() == "cpu":  # where bisection is faster than sorting
-        lightest = jax.lax.fori_loop(0, 30, narrow, jnp.zeros_like(weights[..., :1]))
-    else:
-        ranked = -jnp.sort(-weights)
-        lightest = jnp.where(cost(ranked).cumsum(-1) >= budget, ranked, 0).max(-1, keepdims=True)
+def truncate(weights: Array, top_k: int | None, top_p: float | None) -> Array:
+    """Keep the k heaviest, then the fewest of those that make up the share p. Ties go to the lower value."""
+    count = jnp.full((*weights.shape[:-1], 1), weights.shape[-1])
+    ranked = -jnp.sort(-weights)
+    if top_k is not None:
+        count = jnp.minimum(count, top_k)
+    if top_p is not None:
+        kept = jnp.where(jnp.arange(weights.shape[-1]) < count, ranked, 0)
+        heavier = kept.cumsum(-1) - kept
+        count = jnp.clip((heavier < top_p * kept.sum(-1, keepdims=True)).sum(-1, keepdims=True), 1, count)
+    lightest = jnp.take_along_axis(ranked, count - 1, -1)
     above, tied = weights > lightest, weights == lightest
-    spent = jnp.where(above, cost(weights), 0).sum(-1, keepdims=True) + cost(lightest) * (tied.cumsum(-1) - 1)
-    return jnp.where(above | (tied & (spent < budget)), weights, 0)
+    return jnp.where(above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdims=True))), weights, 0)
 
 
 def sample(model: Decoder, kept: Tokens, seed: ArrayLike, numbers: Int[Array, " batch"], sampling: Sampling) -> Tokens:
