@@ -15,7 +15,6 @@ import tomllib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import product
 from numbers import Integral, Real
@@ -105,7 +104,7 @@ def load_plugin(path: str | Path) -> None:
         sys.path.append(str(file.parent))  # for the files that it imports in turn
         spec: Any = spec_from_file_location(name, file)
         sys.modules[name] = module = module_from_spec(spec)
-        SourceFileLoader(name, str(file)).exec_module(module)
+        spec.loader.exec_module(module)
 
 
 class Table:
@@ -137,10 +136,10 @@ class Table:
     @classmethod
     def declared(cls, stated: Settings) -> dict[str, Setting]:
         """The table's own settings, each followed by those of the kinds that it chooses."""
-        own, found = declared_by(cls), dict[str, Setting]()
+        own, slots, found = declared_by(cls), cls.slots(), dict[str, Setting]()
         for slot, setting in own.items():
             found[slot] = setting
-            if part := cls.slots().get(slot):
+            if part := slots.get(slot):
                 for choice in names_in(checked(f"{cls.section}.{slot}", stated.get(slot, setting.default), setting)):
                     for name, theirs in declared_by(part.kinds[choice]).items():
                         free = name not in own and not hasattr(Table, name) and found.setdefault(name, theirs) == theirs

@@ -91,6 +91,11 @@ class RunFolder:
         write_whole(self.record_file, json.dumps(record, indent=2) + "\n")
 
     @property
+    def begun(self) -> bool:
+        """Whether training has left a checkpoint or a row of metrics here."""
+        return self.record_file.is_file() and bool(self.checkpoints.steps() or read_metrics(self.path))
+
+    @property
     def finished(self) -> bool:
         """Whether it has reached its last step, or has stopped early."""
         steps = self.checkpoints.steps()
@@ -112,7 +117,7 @@ class RunFolder:
 
     def resumed(self, config: AnyConfig) -> AnyConfig:
         """The config to train with. Where it and the begun run both took a default, the run keeps its own value."""
-        if not self.record_file.is_file() or not (self.checkpoints.steps() or read_metrics(self.path)):
+        if not self.begun:
             return config
         now, stated = settings_of(config), stated_keys(config) | set(self.record.get("stated", ()))
         resumed = settings.replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})

@@ -70,10 +70,8 @@ class Start(NamedTuple):
 
 def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[ImageModel]) -> Start:
     """A run that resumes has all of it in its own folder, and no longer needs its parent."""
-    resuming = folder.checkpoints.steps()
-    recorded = folder.record_file.is_file() and (resuming or read_metrics(folder.path))
-    begun = folder if recorded and "model_class" in folder.record else None
-    if resuming and "init_from" in folder.record:
+    begun = folder if folder.begun and "model_class" in folder.record else None
+    if folder.checkpoints.steps() and "init_from" in folder.record:
         data = folder.record["data"]
         return Start(None, tuple(data["image_shape"]), data["classes"], folder.training_hashes(), begun)
     if init_from:
@@ -200,10 +198,21 @@ def dry_run(
     trainer, batch_size = Trainer(job), config.train.batch_size
     compile_seconds = trainer.compile()
     plan = trainer.plan(folder.record["steps"] if folder.checkpoints.steps() else config.train.steps)
-    device = devices.describe(), *arithmetic(job.model), devices.peak_bytes() / 1e6, devices.memory_limit() / 1e6
-    length = plan.steps, batch_size, plan.steps * batch_size / len(job.training)
-    times = batch_size / plan.step_seconds, plan.seconds, compile_seconds
-    return Forecast(count_parameters(job.model), *device, *length, *times)
+    precision, attention = arithmetic(job.model)
+    return Forecast(
+        parameters=count_parameters(job.model),
+        device=devices.describe(),
+        precision=precision,
+        attention=attention,
+        peak_memory_mb=devices.peak_bytes() / 1e6,
+        device_memory_mb=devices.memory_limit() / 1e6,
+        steps=plan.steps,
+        batch_size=batch_size,
+        epochs=plan.steps * batch_size / len(job.training),
+        images_per_s=batch_size / plan.step_seconds,
+        seconds=plan.seconds,
+        compile_seconds=compile_seconds,
+    )
 
 
 def report(run: Run, validation: HeldOut) -> None:
