@@ -106,20 +106,22 @@ class Brief(logging.StreamHandler):
             super().emit(record)
 
 
-def shorten_library_output() -> None:
-    logging.basicConfig(handlers=[Brief()])
+def shorten_library_output() -> Brief:
+    logging.basicConfig(handlers=[brief := Brief()])
     log = logging.getLogger("python").error
     sys.unraisablehook = lambda event: log(event.err_msg or "Exception ignored", exc_info=event.exc_value)
+    return brief
 
 
 def carry_out(args: argparse.Namespace) -> None:
     """Run `args.command`, and turn a user's mistake into a line or two, unless asked for its traceback."""
     if "traceback" in args:
         return start(args)
-    shorten_library_output()
+    brief = shorten_library_output()
     try:
         start(args)
     except (UserError, OSError) as error:
+        brief.setLevel(logging.CRITICAL)  # threads that are still failing must not bury the error's own line
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         sys.exit(f"error: This needs the Python module {error.name}, which is not installed.")

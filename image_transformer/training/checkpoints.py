@@ -187,7 +187,8 @@ def prove_storage(directory: Path, state: dict[str, Any]) -> None:
             f"{cause_of(error.__cause__ or error)}\nNo step was taken. Mend that, or use another --out."
         ) from error
     finally:
-        remove()
+        with suppress(OSError):  # after a failure Orbax's threads may still write there, and the next run removes it
+            remove()
 
 
 def best_step(steps: Sequence[int], scores: dict[int, float]) -> int | None:
