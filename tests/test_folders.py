@@ -71,7 +71,7 @@ def test_a_transparent_colour_is_white_at_any_depth(tmp_path, depth, colour_type
     assert read_images(path, (1, 2), channels=1).ravel().tolist() == [255, 85]
 
 
-@pytest.mark.parametrize(("height", "width"), [(3, 4), (5, 5), (9, 14), (1, 1)])
+@pytest.mark.parametrize(("height", "width"), [(3, 4), (5, 5), (9, 14), (1, 1), (4, 301)])
 def test_area_resize_is_the_mean_of_the_covered_area(height, width):
     image = noise(1, (6, 8, 3))[0]
     fine = image.repeat(height, 0).repeat(width, 1).reshape(height, 6, width, 8, 3)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, pairwise
 from typing import BinaryIO, NamedTuple, TypeVar
 
@@ -86,9 +86,19 @@ def area_resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     """Each new pixel is the exact mean of the area it covers, rounded. Pillow's box filter splits no pixels."""
     if pixels.shape[:2] == (height, width):
         return pixels
-    sums = area_sums(area_sums(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
     area = pixels.shape[0] * pixels.shape[1]
+    if max(*pixels.shape[:2], height, width) <= 256:  # where calls cost more than arithmetic, and float64 is exact
+        down, across = area_weights(pixels.shape[0], height), area_weights(pixels.shape[1], width)
+        sums = (down @ pixels.transpose(2, 0, 1) @ across.T).transpose(1, 2, 0).astype(np.int64)
+    else:
+        sums = area_sums(area_sums(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
     return ((2 * sums + area) // (2 * area)).astype(np.uint8)
+
+
+@lru_cache
+def area_weights(length: int, count: int) -> np.ndarray:
+    """`area_sums` as a matrix, [count, length]."""
+    return area_sums(np.eye(length, dtype=np.int64)[..., None], count)[..., 0].astype(np.float64)
 
 
 def area_sums(rows: np.ndarray, count: int) -> np.ndarray:
