@@ -1,6 +1,8 @@
 """What all command lines share, those of the other experiments included: options, and how a process starts and ends."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -78,6 +80,12 @@ def keep_compiled_programs() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 
 
+def collect_garbage_rarely() -> None:
+    """Importing and tracing make a million lasting objects. Searching them for cycles is a third of a short command."""
+    gc.set_threshold(100_000, 100)
+    atexit.register(gc.freeze)
+
+
 def keep_output_for_results() -> None:
     """Hosts on CPUs announce their connections on standard output. This sends all but Python's to standard error."""
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
@@ -133,6 +141,7 @@ def carry_out(args: argparse.Namespace) -> None:
 
 
 def start(args: argparse.Namespace) -> None:
+    collect_garbage_rarely()
     if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
         keep_output_for_results()
         it.join_hosts(args.coordinator, args.hosts, args.host_index)

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from jax import Array
 
@@ -25,11 +26,16 @@ from image_transformer.training.migrations import FORMAT_VERSION, upgraded_notes
 Notes = dict[str, Any]  # whatever else resuming needs, as JSON
 
 
-@jax.jit
-def checksum(tree: Any) -> Array:
+def sum_of_words(tree: Any, numpy: Any = jnp) -> Array:
+    words = ((x if x.dtype.itemsize == 4 else x.astype("f")).view("uint32") for x in jax.tree.leaves(tree))
+    return numpy.array([x.sum(dtype="uint32") for x in words], "uint32").sum(dtype="uint32")
+
+
+def checksum(tree: Any) -> int:
     """The wrapping sum of every number's bits, which is the same however the arrays are sharded."""
-    words = (x if x.dtype.itemsize == 4 else x.astype(jnp.float32) for x in jax.tree.leaves(tree))
-    return sum((jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in words), jnp.uint32(0))
+    if devices.platform() == "cpu" and jax.process_count() == 1:  # where compiling it would take a second
+        return int(sum_of_words(jax.device_get(tree), np))
+    return int(jax.jit(sum_of_words)(tree))
 
 
 def cause_of(error: BaseException) -> str:
@@ -92,7 +98,7 @@ class Checkpoints:
         def read(name: str, like: Any) -> Any:
             with merged(plain / name) as place, ocp.StandardCheckpointer() as checkpointer:
                 item = checkpointer.restore(place, like)
-            if int(checksum(item)) != notes["checksums"][name]:
+            if checksum(item) != notes["checksums"][name]:
                 raise ValueError(f"the checksum of its {name} is wrong")
             return item
 
@@ -146,7 +152,7 @@ class CheckpointWriter:
     def save(self, step: int, state: dict[str, Any], notes: Notes, validation: float | None) -> None:
         """This returns once the arrays are copied; the files are written in the background."""
         metrics = {} if validation is None else {"validation": validation}
-        checksums = {name: int(checksum(item)) for name, item in state.items()}
+        checksums = {name: checksum(item) for name, item in state.items()}
         stored = ocp.args.JsonSave(notes | metrics | {"checksums": checksums, "format_version": FORMAT_VERSION})
         items = {name: ocp.args.PyTreeSave(item) for name, item in state.items()}
         with self.writing():
