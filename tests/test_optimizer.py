@@ -45,6 +45,12 @@ def test_stacked_muon_equals_optax_on_each_matrix():
     np.testing.assert_allclose(-updates(stacked_muon()), expected, atol=1e-5)
 
 
+def test_muon_in_bfloat16_stays_near_float32(monkeypatch):
+    exact = updates(stacked_muon())
+    monkeypatch.setattr("image_transformer.devices.has_bfloat16", lambda: True)
+    assert 1e-4 < np.linalg.norm(updates(stacked_muon()) - exact) / np.linalg.norm(exact) < 0.1
+
+
 def test_the_papers_optimizer_is_plain_adam():
     config = it.read_config(ROOT / "experiments/cifar10_paper.toml").optimizer
     adam = optax.adam(lambda count: config.learning_rate * (count + 1) / 4000, 0.9, 0.98, 1e-9)
@@ -60,4 +66,4 @@ def test_muon_takes_the_hidden_matrices_only():
 def test_gradients_are_clipped_as_a_whole():
     config = OptimizerConfig(kind="adam", learning_rate=1, warmup_steps=1, weight_decay=0, clip_norm=0.5)
     expected = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1, 0.9, config.beta2, 1e-9))
-    np.testing.assert_allclose(updates(make_optimizer(config, 100)), updates(expected), rtol=1e-4)
+    np.testing.assert_allclose(updates(make_optimizer(config, 100)), updates(expected), atol=1e-6)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Float
 from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
+from image_transformer import devices
 from image_transformer.settings import Count, Fraction, NonNegative, Part, Table
 
 
@@ -70,26 +72,55 @@ def is_hidden_matrix(params: Any) -> Any:
     return jax.tree.map_with_path(decide, params)
 
 
+def shape_name(array: Array) -> str:
+    return "x".join(map(str, array.shape))
+
+
+def stacks_of(tree: Any) -> dict[str, Array]:
+    """Arrays are stacked by shape, for a few large kernels in place of hundreds of small ones."""
+    groups = defaultdict(list)
+    for array in jax.tree.leaves(tree):
+        groups[shape_name(array)].append(array)
+    return {shape: jnp.stack(group) for shape, group in groups.items()}
+
+
+def newton_schulz(matrices: Float[Array, "count rows columns"], dtype: Any) -> Array:
+    """Five iterations bring every singular value near 1, for matrices of norm 1 that are no taller than wide."""
+    x = matrices.astype(dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = (3.4445 * jnp.eye(len(gram[0]), dtype=dtype) - 4.775 * gram + 2.0315 * (gram @ gram)) @ x
+    return x.astype(jnp.float32)
+
+
 def stacked_muon() -> optax.GradientTransformation:
-    """Matrices are stacked by shape, for a few large products in place of a thousand small ones."""
-    inner = scale_by_muon(weight_dimension_numbers=lambda stacks: dict.fromkeys(stacks, MuonDimensionNumbers(1, 2)))
+    """Optax keeps the momentum and normalises it. Its own iterations would be in float32, and far slower on a GPU."""
+    inner = scale_by_muon(ns_steps=0, weight_dimension_numbers=lambda x: dict.fromkeys(x, MuonDimensionNumbers(1, 2)))
 
-    def stack(matrices: Any) -> dict[str, Array]:
-        groups = defaultdict(list)
-        for matrix in jax.tree.leaves(matrices):
-            groups[name(matrix)].append(matrix)
-        return {shape: jnp.stack(group) for shape, group in groups.items()}
-
-    def name(matrix: Array) -> str:
-        return "x".join(map(str, matrix.shape))
+    def orthogonalised(stack: Array) -> Array:
+        if stack.shape[1] > stack.shape[2]:
+            return orthogonalised(stack.mT).mT
+        exact = jax.default_matmul_precision.value == "highest"  # as in the step of a model in float32
+        dtype = devices.compute_dtype("float32" if exact else "mixed")
+        # This factor gives the update the size of Adam's, whatever the matrix's shape (Liu et al. 2025).
+        return newton_schulz(stack, dtype) * 0.2 * stack.shape[2] ** 0.5
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        stacks, state = inner.update(stack(gradients), state)
-        # This factor gives the update the size of Adam's, whatever the matrix's shape (Liu et al. 2025).
-        remaining = {shape: iter(x * 0.2 * max(x.shape[1:]) ** 0.5) for shape, x in dict(stacks).items()}
-        return jax.tree.map(lambda matrix: next(remaining[name(matrix)]), gradients), state
+        stacks, state = inner.update(stacks_of(gradients), state)
+        remaining = {shape: iter(orthogonalised(stack)) for shape, stack in dict(stacks).items()}
+        return jax.tree.map(lambda matrix: next(remaining[shape_name(matrix)]), gradients), state
 
-    return optax.GradientTransformation(lambda params: inner.init(stack(params)), update)
+    return optax.GradientTransformation(lambda params: inner.init(stacks_of(params)), update)
+
+
+def clip_by_global_norm(largest: float) -> optax.GradientTransformation:
+    """This is Optax's, with one sum for each shape and not for each array."""
+
+    def clip(gradients: Any, _: Any) -> Any:
+        scale = largest / jnp.maximum(optax.tree.norm(stacks_of(gradients)), largest)
+        return optax.tree.scale(scale, gradients)
+
+    return optax.stateless(clip)
 
 
 def make_optimizer(config: OptimizerConfig, total_steps: ArrayLike) -> optax.GradientTransformation:
@@ -98,7 +129,7 @@ def make_optimizer(config: OptimizerConfig, total_steps: ArrayLike) -> optax.Gra
     direction, rate = kind.for_hidden_matrices(config.learning_rate)
     hidden = optax.chain(direction, optax.add_decayed_weights(config.weight_decay), optax.scale(rate))
     return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         optax.partition(
             {"hidden": hidden, "other": optax.chain(kind.direction(), optax.scale(config.learning_rate))},
             lambda params: jax.tree.map(lambda hidden: "hidden" if hidden else "other", is_hidden_matrix(params)),
