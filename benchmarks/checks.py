@@ -21,7 +21,7 @@ from flax import nnx
 
 import image_transformer as it
 from benchmarks.beside_peer import PEER, rates
-from benchmarks.kernels import FULL_CASES, SMALL_CASES, relative_error
+from benchmarks.kernels import CACHE_CASES, FULL_CASES, SMALL_CASES, cache_error, relative_error
 from benchmarks.report import Row
 from benchmarks.workloads import abstract_image_model, owned, workload
 from image_transformer import devices
@@ -29,8 +29,8 @@ from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig, image_shape_of
 from image_transformer.evaluation.benchmark import measure
 from image_transformer.files import replacing
-from image_transformer.layers.attention import attention
-from image_transformer.layers.kernels import cudnn_attention
+from image_transformer.layers.attention import attention, cached_attention
+from image_transformer.layers.kernels import cudnn_attention, cudnn_cached_attention
 from image_transformer.messages import require
 from image_transformer.model.image_model import ImageModel
 from image_transformer.settings import Settings, replace
@@ -85,12 +85,16 @@ class Checks:
         }
 
     def kernels(self) -> Row:
-        """The device's attention kernel against dense attention, forward and backward."""
+        """The device's attention kernels against dense attention: forward and backward, and on the KV cache."""
         kernel = partial(cudnn_attention, implementation="xla") if self.rehearsal else attention
+        cached = partial(cudnn_cached_attention, implementation="xla") if self.rehearsal else cached_attention
+        cases = ({} if self.rehearsal else FULL_CASES) | SMALL_CASES
+        trials = {name: partial(relative_error, kernel, case) for name, case in cases.items()}
+        trials |= {name: partial(cache_error, cached, case) for name, case in CACHE_CASES.items()}
         dtype, errors, refusals = devices.compute_dtype("mixed"), {}, {}
-        for name, case in (({} if self.rehearsal else FULL_CASES) | SMALL_CASES).items():
+        for name, error_in in trials.items():
             try:
-                errors[name] = relative_error(kernel, case, dtype)
+                errors[name] = error_in(dtype)
             except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:  # the others still count
                 refusals[name] = str(error)[:500]
         ok = not refusals and all(error < (0.03 if dtype == jnp.bfloat16 else 1e-3) for error in errors.values())

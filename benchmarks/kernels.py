@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from image_transformer.layers.kernels import heads_first_attention
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window
 from image_transformer.model.image_model import ModelConfig
 
@@ -86,3 +87,21 @@ def relative_error(kernel: Callable[..., Array], case: Case, dtype: Any) -> floa
         for fast, dense in pairs
     ]
     return float(np.max(errors))
+
+
+# Lanes, key heads, slots and head size, for four query heads.
+CACHE_CASES = {"paper cache": (1, 4, 512, 128), "fast cache": (8, 1, 112, 64), "odd cache": (3, 2, 24, 8)}
+
+
+def cache_error(kernel: Callable[..., Array], case: tuple[int, int, int, int], dtype: Any) -> float:
+    """The same for one decoding step. Its mask has gaps, and hides the cache's last slots."""
+    (lanes, key_heads, slots, head_dim), random = case, np.random.default_rng(0)
+    shapes = (2, lanes, 4, head_dim), *[(2 * key_heads, slots, head_dim)] * 2
+    inputs = [jnp.asarray(random.normal(size=shape), jnp.bfloat16) for shape in shapes]
+    lane, slot = np.ogrid[:lanes, :slots]
+    mask = jnp.asarray((slot % 3 != lane) & (slot <= slots // 2 + lane))
+    fast = np.asarray(jax.jit(kernel)(*(x.astype(dtype) for x in inputs), mask), np.float32)
+    with jax.default_matmul_precision("highest"):
+        queries, keys, values = (x.astype(jnp.float32) for x in inputs)
+        dense = heads_first_attention(queries, keys, values, mask)
+    return float(np.linalg.norm(fast - dense) / np.linalg.norm(dense))

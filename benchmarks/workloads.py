@@ -15,7 +15,7 @@ from image_transformer.config import Config
 from image_transformer.data.source import ImageShape, image_shape_of
 from image_transformer.evaluation.benchmark import CLASSES
 from image_transformer.layers.decoding import Sampling, sample
-from image_transformer.model.image_model import ImageModel, sample_images
+from image_transformer.model.image_model import ImageModel, sample_images, sampling_arguments
 from image_transformer.run import sampling_batch_size
 from image_transformer.settings import Settings
 from image_transformer.training.batches import Arrays
@@ -53,7 +53,7 @@ def images(path: Path | None, settings: Settings) -> Workload:
         return {"images": pixels, "labels": numbers % len(CLASSES), "numbers": numbers}
 
     make_model = partial(ImageModel, config.model, shape, classes=CLASSES)
-    sampling = 0, np.uint32(0), Sampling(), None
+    sampling = 0, np.uint32(0), *sampling_arguments(nnx.merge(*abstract_model(make_model)), Sampling(), 1)
     return Workload(config, make_model, examples, sample_images, sampling_batch_size, sampling)
 
 

@@ -19,10 +19,10 @@ from image_transformer.constants import UPSCALING_TEMPERATURE
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.attention import Trace
 from image_transformer.layers.decoding import Sampling, checked_seed
-from image_transformer.layers.primitives import rms_norm
+from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
-from image_transformer.model.image_model import Batch, ImageModel, sample_images
-from image_transformer.training.batches import Arrays, in_batches, joined, picker
+from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
+from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore
 from image_transformer.training.weights import abstract_model, count_parameters
@@ -225,7 +225,7 @@ class Run(TrainedModel[Config]):
         for keyword, part in parts.items():
             cure = f"Use {part.command}." if part.command else f"Pass `{keyword}`."
             require(keep_rows or keyword in arrays, f"This run samples only when it is given the {part.noun}. {cure}")
-        settings = (keep_rows, checked_seed(seed), sampling, None if guidance == 1 else float(guidance))
+        settings = keep_rows, checked_seed(seed), *sampling_arguments(self.model, sampling, guidance)
         return mapped(self._sample, picker(arrays), count, self.sampling_batch_size, *settings)
 
     @cached_property
@@ -302,4 +302,6 @@ def sampling_batch_size(model: ImageModel) -> int:
     cache_bytes = sum(ring.size * ring.dtype.itemsize for ring in jax.tree.leaves(cache))
     cells = sum(part.memory_length for part in parts)
     memory_bytes = 4 * cells * (2 * config.layers * config.width + 3 * config.heads * cells)
-    return batch_size(2 * cache_bytes + image_bytes + memory_bytes + lanes * distribution_bytes(model))
+    size = batch_size(2 * cache_bytes + image_bytes + memory_bytes + lanes * distribution_bytes(model))
+    # A CPU gains nothing from more tokens in a pass than this, and a smaller batch needs less padding.
+    return min(size, jax.device_count() * power_of_two(-(-64 // lanes))) if devices.platform() == "cpu" else size

@@ -17,7 +17,7 @@ from image_transformer.layers.attention import attention
 from image_transformer.layers.decoding import Sampling
 from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.relative import skewed_attention
-from image_transformer.model.image_model import sample_images
+from image_transformer.model.image_model import sample_images, sampling_arguments
 from image_transformer.settings import replace
 from image_transformer.training import step as steps
 from image_transformer.training.step import abstract_state, initial_state, make_step, memory_needed, step_that_fits
@@ -41,7 +41,8 @@ def lowered(config, shape):
     batch = devices.from_hosts({"images": noise(4, shape), "numbers": np.arange(4)})
     state = abstract_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
-    draw = on_devices(graph, sample_images).trace(weights, batch, 0, 0, Sampling(), None)
+    usual = sampling_arguments(nnx.merge(graph, weights), Sampling(), 1)
+    draw = on_devices(graph, sample_images).trace(weights, batch, 0, 0, *usual)
     return [traced.lower(lowering_platforms=("cuda",)).as_text() for traced in (step, draw)]
 
 
@@ -59,6 +60,13 @@ def test_any_head_size_gets_a_kernel_and_it_is_the_one_named(as_if_on_a_gpu, cha
     config = tiny_config("raster", precision="mixed", **changes)
     assert f"in bfloat16 with {kernel} attention" in describe(nnx.merge(*abstract_image_model(config, (4, 6, 1), ())))
     assert ("cudnn" in lowered(config, (4, 6, 1))[0]) == (kernel == "cuDNN")
+
+
+@pytest.mark.parametrize(("head_size", "largest", "fused"), [(8, 4, True), (12, 4, False), (8, 3, False)])
+def test_cudnn_decodes_where_it_can_take_the_kv_cache_as_it_is(as_if_on_a_gpu, monkeypatch, head_size, largest, fused):
+    monkeypatch.setattr("image_transformer.layers.kernels.LARGEST_CUDNN_BATCH", largest)
+    config = tiny_config("raster", precision="mixed", head_size=head_size)
+    assert ("cudnn" in lowered(config, (4, 6, 1))[1]) == fused
 
 
 @pytest.mark.parametrize("pattern", [None, Window(4), Window(999), Blocks1D(3), Blocks1D(32)], ids=str)

@@ -8,14 +8,27 @@ import numpy as np
 import pytest
 from jaxtyping import TypeCheckError
 
-from benchmarks.kernels import SMALL_CASES, Case, blocks_2d, forward_and_backward, plain_attention, relative_error
+from benchmarks.kernels import (
+    CACHE_CASES,
+    SMALL_CASES,
+    Case,
+    blocks_2d,
+    cache_error,
+    forward_and_backward,
+    plain_attention,
+    relative_error,
+)
 from image_transformer.layers.attention import AttentionInputs
-from image_transformer.layers.kernels import blocked_attention, cudnn_attention, dense_attention, heads_first_attention
-from image_transformer.layers.kv_cache import read
+from image_transformer.layers.kernels import (
+    blocked_attention,
+    cudnn_attention,
+    cudnn_cached_attention,
+    dense_attention,
+    heads_first_attention,
+)
 from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.relative import fold_in_bias, skewed_attention
 from image_transformer.layers.splash import splash_attention
-from image_transformer.layers.transformer import shifted
 
 CASES = {
     "window of one": (Window(1), 5),
@@ -64,6 +77,24 @@ def test_splash_attention_equals_dense(pattern, length):
 @pytest.mark.parametrize("case", SMALL_CASES.values(), ids=SMALL_CASES)
 def test_padding_for_cudnn_changes_nothing(case):
     assert relative_error(partial(cudnn_attention, implementation="xla"), case, jnp.float32) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["window", "2D ragged"])
+def test_a_batch_too_large_for_cudnn_is_divided(name, monkeypatch):
+    def noting(queries, *rest, fused=jax.nn.dot_product_attention, **options):
+        sizes.append(len(queries))
+        return fused(queries, *rest, **options)
+
+    sizes = []
+    monkeypatch.setattr(jax.nn, "dot_product_attention", noting)
+    monkeypatch.setattr("image_transformer.layers.kernels.LARGEST_CUDNN_BATCH", 1)
+    assert_equals_dense(partial(cudnn_attention, implementation="xla"), Case(*CASES[name]))
+    assert set(sizes) == {1}
+
+
+@pytest.mark.parametrize("case", CACHE_CASES.values(), ids=CACHE_CASES)
+def test_cudnn_reads_the_kv_cache_as_the_formula_does(case):
+    assert cache_error(partial(cudnn_cached_attention, implementation="xla"), case, jnp.float32) < 1e-5
 
 
 def test_the_comparison_notices_a_wrong_mask_and_a_gradient_that_is_not_finite():
@@ -140,13 +171,6 @@ def test_local_attention_does_work_linear_in_the_length(kind):
 
     short, long = operations(320), operations(3200)
     assert long["bytes accessed"] < 11 * short["bytes accessed"]
-
-
-@pytest.mark.parametrize("neighbours", [[-1, 0, -1, 1, 4, 2], [-1, 0, 0, 1, 0, 1]], ids=["distinct", "shared"])
-def test_the_token_shifts_gradient_equals_autodiff(neighbours):
-    x, gradient = jax.random.normal(jax.random.key(0), (2, 2, 6, 3))
-    found = jax.vjp(lambda x: shifted(x, np.array(neighbours)), x)[1](gradient)
-    np.testing.assert_allclose(found, jax.vjp(lambda x: read(x, jnp.array(neighbours)), x)[1](gradient), rtol=1e-6)
 
 
 def test_a_learned_bias_gets_the_gradient_of_the_formula():

@@ -25,3 +25,19 @@ def test_probabilities_sum_to_one_with_finite_gradients_at_extremes(mean, log_sc
     assert np.isfinite(log_probs).all()
     assert np.exp(log_probs).sum() == pytest.approx(1, abs=1e-5)
     assert np.isfinite(backward(jnp.ones(256))).all()
+
+
+def test_a_quantile_is_the_first_value_whose_cumulative_probability_reaches_the_share():
+    random = np.random.default_rng(0)
+    bounds = (-3, 3), (-40, 300), (-6, 5)  # of logits, means and log-scales
+    mixture = Logistics(*(random.uniform(*each, (3, 2000)).astype("f") for each in bounds))
+    shares = 1 - random.random(2000, "f")
+    cumulative = np.exp(Logistics(*(x[..., None] for x in mixture)).log_mass(VALUES)).cumsum(-1, float)
+    values = np.asarray(mixture.quantile(jnp.asarray(shares)))
+    np.testing.assert_array_equal(values, (cumulative < shares[:, None]).sum(-1))
+    assert {0, 255} < set(values)
+
+
+def test_the_last_share_ends_where_the_mass_does():
+    mixture = Logistics(*jnp.array([[0.3, -1, 2], [90, 100, 80], [-5, -5, -5]])[..., None])
+    assert mixture.quantile(jnp.array([2**-24, 1])).tolist() == [80, 100]

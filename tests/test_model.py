@@ -8,6 +8,7 @@ from flax import nnx
 from tiny import CLASSES, FAMILIES, MIXES, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
+from image_transformer.layers.primitives import Linear
 from image_transformer.model.conditioners import shrink
 from image_transformer.model.image_model import ImageModel, ModelConfig
 from image_transformer.training.step import initial_state, make_step
@@ -138,3 +139,14 @@ def test_the_window_reaches_its_rows_at_any_width(name, shape):
     config = ModelConfig(order=name, window_rows=2)
     model = nnx.eval_shape(lambda: ImageModel(config, shape, nnx.Rngs(0)))
     assert model.layout.patterns[-1].visible(model.order.tokens[2:], model.order.tokens[:-2]).all()
+
+
+def test_a_projection_of_ones_own_acts_in_the_forward_pass_as_in_decoding():
+    class Doubled(Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    model = nnx.clone(random_run("raster", "none").model)
+    model.transformer.layers[0].attention.value.__class__ = Doubled
+    run, images = it.Run(model, tiny_config("raster")), noise(1, (4, 6, 1))
+    assert (run.bits(images) != random_run("raster", "none").bits(images)).any()

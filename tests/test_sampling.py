@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from tiny import random_run
 
+import image_transformer as it
 from image_transformer import UserError
 from image_transformer.layers.decoding import Sampling, sample_values
 
@@ -78,3 +79,20 @@ def test_values_are_those_of_a_sort_and_one_cumulative_sum(sampling, choices, pl
         weights[ranking[1:][weights[ranking].cumsum()[:-1] >= (sampling.top_p or 2) * weights.sum()]] = 0
         expected.append(weights.cumsum().searchsorted((1 - point) * weights.sum()))
     np.testing.assert_array_equal(jax.jit(sample_values)(log_probs, uniform, sampling), expected)
+
+
+@pytest.mark.parametrize("family", ["wavefront", "paper_dmol"])
+def test_a_mixtures_short_cut_gives_the_same_images(family, monkeypatch):
+    run = random_run(family, "class")
+    through_all_256 = run.sample(4, seed=2, top_k=256)
+    monkeypatch.setattr("image_transformer.layers.decoding.sample_values", None)
+    np.testing.assert_array_equal(it.Run(run.model, run.config).sample(4, seed=2), through_all_256)
+
+
+def test_a_mixture_with_probabilities_of_its_own_takes_no_short_cut(monkeypatch):
+    def only_sevens(self, context, values, channel):
+        return jax.numpy.broadcast_to(np.where(np.arange(256) == 7, 0.0, -99), (*values.shape[:2], 256))
+
+    run = random_run("raster")
+    monkeypatch.setattr(type(run.model.distribution), "log_probs", only_sevens, raising=False)
+    assert (it.Run(run.model, run.config).sample(1) == 7).all()

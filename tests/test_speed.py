@@ -45,6 +45,14 @@ def test_2d_decoding_reads_no_more_of_a_wider_image():
     assert tested.transformer.empty_cache(1, tested.layout, lanes=1)[0].kv.nearby
 
 
+def test_1d_blocks_keep_one_copy_of_their_keys_with_the_hidden_slots_last():
+    model = random_run("blocks_of_8", "none").model
+    cache = model.transformer.empty_cache(1, model.layout, lanes=1)[0].kv
+    assert cache.rings is None
+    for position, visible in {3: 4, 11: 12, 19: 12, 34: 11}.items():
+        assert cache.seen_from(jnp.int32(position))[1].tolist() == [True] * visible + [False] * (16 - visible)
+
+
 def test_bfloat16_changes_a_score_little(run, data, monkeypatch):
     images = np.load(data / "test.npz")["image"]
     monkeypatch.setattr(devices, "compute_dtype", lambda _: jnp.dtype(jnp.bfloat16))

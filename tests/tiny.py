@@ -49,6 +49,7 @@ FAMILIES = {
 }
 MIXES = {
     "paper_full_grey": (PAPER | CATEGORICAL | {"order": "raster", "attention": "full"}, (4, 5, 1)),
+    "blocks_of_8": (PAPER | ONE_D | DMOL | {"block_length": 8, "layers": 2, "full_attention_every": 2}, (5, 7, 1)),
     "wide_2d": (PAPER | TWO_D | DMOL | {"layers": 2, "full_attention_every": 2}, (7, 50, 1)),
     "fast_2d": (TWO_D | {"radius": 2, "relative_distance": 3, "key_value_heads": 1}, (7, 9, 1)),
     "wavefront_1d_dmol": ({"attention": "blocks_1d", "distribution": "dmol"}, (5, 7, 3)),

@@ -2,9 +2,10 @@
 
 from .attention import Memory, SelfAttention, TokenInfo, Trace
 from .decoding import Sampling, SequenceDecoder, checked_seed, decode, sample
+from .functional import as_matrix
 from .kernels import attention_and_weights, dense_attention
 from .patterns import Layout, Pattern, Window, rows
-from .primitives import Norm, TransformerConfig, as_matrix, dropout, in_float32, linear, sinusoids, split_keys
+from .primitives import Norm, TransformerConfig, dropout, in_float32, linear, sinusoids, split_keys
 from .transformer import Layer, LayerCache, Transformer
 
 __all__ = ["Layer", "LayerCache", "Layout", "Memory", "Norm", "Pattern", "Sampling", "SelfAttention", "SequenceDecoder"]

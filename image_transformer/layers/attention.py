@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from image_transformer import devices
 from image_transformer.layers import kernels
+from image_transformer.layers.functional import project, rms_norm
 from image_transformer.layers.kernels import Attended, Keys, Queries, Values
 from image_transformer.layers.kv_cache import KVCache
 from image_transformer.layers.patterns import Layout, Pattern, StepPositions
-from image_transformer.layers.primitives import Hidden, TransformerConfig, apply_rope, linear, rms_norm
+from image_transformer.layers.primitives import Hidden, Linear, TransformerConfig, apply_rope, linear
 from image_transformer.layers.relative import fold_in_bias, relative_bias, skewed_attention
 
 Mask = Bool[Array, "batch #queries keys"] | None  # each example's own, as for padding
@@ -45,6 +47,14 @@ def attention(
 
         return splash_attention(queries, keys, values, pattern)
     return kernels.blocked_attention(queries, keys, values, pattern)
+
+
+def cached_attention(queries: Queries, keys: Array, values: Array, mask: Array, bias: Array | None = None) -> Attended:
+    """One decoding step attends to the KV cache. cuDNN must take that as it is, since padding would copy it."""
+    fits = keys.shape == values.shape and keys.shape[-1] % 8 == 0 and len(keys) <= kernels.LARGEST_CUDNN_BATCH
+    if fits and bias is None and kernel_name(queries.dtype, keys.shape[-1], values.shape[-1]) == "cuDNN":
+        return kernels.cudnn_cached_attention(queries, keys, values, mask)
+    return kernels.heads_first_attention(queries, keys, values, mask, bias)
 
 
 def kernel_name(dtype: Any, key_dim: int, value_dim: int) -> str:
@@ -121,12 +131,17 @@ class Attention(nnx.Module):
             self.gain = nnx.Param(jnp.ones(()))
 
     def queries(self, x: Hidden) -> Queries:
-        queries = self.split_heads(self.query(x))
-        return rms_norm(queries) * self.gain[...].astype(x.dtype) if self.qk_norm else queries
+        return self.as_queries(self.query(x))
 
     def keys_and_values(self, x: Hidden) -> tuple[Keys, Values]:
-        keys = self.split_heads(self.key(x))
-        return rms_norm(keys) if self.qk_norm else keys, self.split_heads(self.value(x))
+        return self.as_keys(self.key(x)), self.split_heads(self.value(x))
+
+    def as_queries(self, projected: Array) -> Queries:
+        normed = self.as_keys(projected)
+        return (normed * self.gain[...]).astype(normed.dtype) if self.qk_norm else normed
+
+    def as_keys(self, projected: Array) -> Keys:
+        return rms_norm(self.split_heads(projected)) if self.qk_norm else self.split_heads(projected)
 
     def split_heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, self.config.head_size)
@@ -142,10 +157,22 @@ class SelfAttention(Attention):
             shape = (len(layout.extents), 2 * config.relative_distance + 1, config.head_size)
             self.relative = nnx.Param(nnx.initializers.normal(config.head_size**-0.5)(rngs.params(), shape))
 
+    def projections(self, x: Hidden, info: TokenInfo) -> tuple[Queries, Keys, Values]:
+        """Over a whole sequence these are one product. A decoding step would spend longer joining the kernels."""
+        layers = self.query, self.key, self.value
+        # A subclass, or a layer that was swapped for another such as LoRA's, must be called as it is.
+        plain = type(self) is SelfAttention and all(type(layer) is Linear and layer.bias is None for layer in layers)
+        if info.positions is not None or not plain:
+            return self.queries(x), *self.keys_and_values(x)
+        weights = [layer.kernel[...] for layer in layers]
+        ends = np.cumsum([kernel.shape[1] for kernel in weights[:2]])
+        queries, keys, values = jnp.split(project(x, jnp.concatenate(weights, 1)), ends, -1)
+        return self.as_queries(queries), self.as_keys(keys), self.split_heads(values)
+
     def __call__(
         self, x: Hidden, pattern: Pattern | None, info: TokenInfo, cache: KVCache | None
     ) -> tuple[Hidden, KVCache | None]:
-        queries, (keys, values), relative = self.queries(x), self.keys_and_values(x), None
+        (queries, keys, values), relative = self.projections(x, info), None
         if info.rope is not None:
             queries, keys = apply_rope(queries, info.rope), apply_rope(keys, info.rope)
         if self.config.relative_distance and info.layout.skews:
@@ -159,7 +186,7 @@ class SelfAttention(Attention):
             return self.merge_heads(attention(queries, keys, values, pattern, info.mask, relative)), cache
         cache, cached, held, mask = cache.update(keys, values, info.positions)
         bias = None if relative is None else relative_bias(queries, relative, held - info.positions[:, None])
-        return self.merge_heads(kernels.heads_first_attention(queries, *cached, mask, bias)), cache
+        return self.merge_heads(cached_attention(queries, *cached, mask, bias)), cache
 
 
 class CrossAttention(Attention):

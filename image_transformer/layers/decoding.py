@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from image_transformer import devices
 from image_transformer.layers.kv_cache import for_each_pass, write
 from image_transformer.messages import require
 
@@ -100,40 +101,61 @@ def sample_values(log_probs: Float[Array, "*batch choices"], uniform: ArrayLike,
     """
     temperature, top_k, top_p = sampling
     weights = jnp.exp((log_probs - log_probs.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30))
-    if top_k is not None or top_p is not None:
-        weights = truncate(weights, top_k, top_p)
-    cumulative = weights.cumsum(-1)
+    if top_k is not None:
+        weights = heaviest(weights, jnp.ones_like, jnp.minimum(top_k, weights.shape[-1]))
+    if top_p is not None:
+        weights = heaviest(weights, lambda weights: weights, jnp.maximum(top_p, 1e-30) * weights.sum(-1, keepdims=True))
+    cumulative = running_sum(weights)
     # Sums are rounded, so they may creep up over weights of zero; those must never be chosen.
     cumulative = jnp.where(weights > 0, cumulative, 0)
     reached = cumulative >= jnp.expand_dims(1 - uniform, -1) * cumulative.max(-1, keepdims=True)
     return jnp.where(temperature == 0, log_probs, reached).argmax(-1)
 
 
-def truncate(weights: Array, top_k: int | None, top_p: float | None) -> Array:
-    """Keep the k heaviest, then the fewest of those that make up the share p. Ties go to the lower value."""
-    count = jnp.full((*weights.shape[:-1], 1), weights.shape[-1])
-    ranked = -jnp.sort(-weights)
-    if top_k is not None:
-        count = jnp.minimum(count, top_k)
-    if top_p is not None:
-        kept = jnp.where(jnp.arange(weights.shape[-1]) < count, ranked, 0)
-        heavier = kept.cumsum(-1) - kept
-        count = jnp.clip((heavier < top_p * kept.sum(-1, keepdims=True)).sum(-1, keepdims=True), 1, count)
-    lightest = jnp.take_along_axis(ranked, count - 1, -1)
+def running_sum(x: Float[Array, "*batch choices"]) -> Float[Array, "*batch choices"]:
+    """The cumulative sum. A CPU is far faster with two triangular products: within groups of 16, and over them."""
+    if devices.platform() != "cpu":
+        return x.cumsum(-1)
+    groups = -(-x.shape[-1] // 16)
+    padded = jnp.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, -x.shape[-1] % 16)))
+    within = (padded.reshape(-1, 16) @ np.tri(16, dtype=np.float32).T).reshape(-1, groups, 16)
+    before = within[..., -1] @ np.tri(groups, k=-1, dtype=np.float32).T
+    return (within + before[..., None]).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+
+def heaviest(weights: Array, cost: Callable[[Array], Array], budget: Array) -> Array:
+    """Keep the fewest of the heaviest weights whose costs reach the budget. Ties go to the lower value."""
+
+    def narrow(number: Array, lightest: Array) -> Array:
+        # Floats from 0 to 1 sort as their lowest 30 bits do, so each round settles one bit of the threshold.
+        trial = (lightest.view(jnp.int32) | (1 << (29 - number))).view(jnp.float32)
+        reached = jnp.where(weights >= trial, cost(weights), 0).sum(-1, keepdims=True) >= budget
+        return jnp.where(reached, trial, lightest)
+
+    if devices.platform() == "cpu":  # where bisection is faster than sorting
+        lightest = jax.lax.fori_loop(0, 30, narrow, jnp.zeros_like(weights[..., :1]))
+    else:
+        ranked = -jnp.sort(-weights)
+        lightest = jnp.where(cost(ranked).cumsum(-1) >= budget, ranked, 0).max(-1, keepdims=True)
     above, tied = weights > lightest, weights == lightest
-    return jnp.where(above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdims=True))), weights, 0)
+    spent = jnp.where(above, cost(weights), 0).sum(-1, keepdims=True) + cost(lightest) * (running_sum(1.0 * tied) - 1)
+    return jnp.where(above | (tied & (spent < budget)), weights, 0)
 
 
-def sample(model: Decoder, kept: Tokens, seed: ArrayLike, numbers: Int[Array, " batch"], sampling: Sampling) -> Tokens:
+def sample(
+    model: Decoder, kept: Tokens, seed: ArrayLike, numbers: Int[Array, " batch"], sampling: Sampling | None
+) -> Tokens:
     """The tokens of `kept`, with each -1 replaced by a sample.
 
     A sample's noise depends only on the seed and on its own number, not on the batch that it is in.
+    With no `sampling`, the model gives distributions that have a `quantile` method, in place of log-probabilities.
     """
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
     noise = jax.vmap(lambda key: jax.random.uniform(key, kept.shape[1:]))(keys)
 
-    def choose(state: None, log_probs: Array, positions: Array, channel: int) -> tuple[None, Array]:
-        known = kept[:, positions, channel]
-        return state, jnp.where(known < 0, sample_values(log_probs, noise[:, positions, channel], sampling), known)
+    def choose(state: None, given: Any, positions: Array, channel: int) -> tuple[None, Array]:
+        known, uniform = kept[:, positions, channel], noise[:, positions, channel]
+        drawn = given.quantile(1 - uniform) if sampling is None else sample_values(given, uniform, sampling)
+        return state, jnp.where(known < 0, drawn, known)
 
     return decode(model, len(kept), choose, None)[1]

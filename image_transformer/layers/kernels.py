@@ -5,16 +5,19 @@ Keys and values may have fewer heads than queries, each shared by a group of que
 
 from functools import lru_cache, partial
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from image_transformer import devices
+from image_transformer.layers.functional import over_tokens, row_products
 from image_transformer.layers.patterns import Blocks1D, Pattern, Window, checked_mask
 
 Queries = Float[Array, "*batch queries heads head_dim"]
@@ -24,7 +27,8 @@ Attended = Float[Array, "*batch queries heads value_dim"]
 
 CHUNK = 8  # keys are gathered in chunks of this many, which is much faster than one by one
 CPU_SCORE_BYTES = 2**22  # what stays in a CPU's cache
-LARGEST_CUDNN_HEAD = 128
+LARGEST_CUDNN_HEAD, LARGEST_CUDNN_BATCH = 128, 2**16 - 1
+SMALL = "for each query"  # the name of what is held for the gradient even where the scores are not
 Implementation = Literal["cudnn", "xla"]  # the second computes the same on any device, for tests
 
 
@@ -51,10 +55,14 @@ def heads_first_attention(
     return attend(stacked, keys, values, added).reshape(*batch, heads, length, -1).swapaxes(-2, -3)
 
 
+def products(first: Array, second: Array) -> Array:
+    """Each row of the first times each row of the second, in float32."""
+    return jnp.einsum("...id,...jd->...ij", first, second, preferred_element_type=jnp.float32)
+
+
 def attention_and_weights(queries: Array, keys: Array, values: Array, bias: Array) -> tuple[Array, Array]:
     """softmax(queries keys^T + bias) values, and that softmax. The tokens are on the last axis but one."""
-    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(scores + bias).astype(values.dtype)
+    weights = jax.nn.softmax(products(queries, keys) + bias).astype(values.dtype)
     return weights @ values, weights
 
 
@@ -64,16 +72,21 @@ def attend(queries: Array, keys: Array, values: Array, bias: Array) -> Array:
 
 
 def attend_forward(queries: Array, keys: Array, values: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
-    result, weights = attention_and_weights(queries, keys, values, bias)
-    return result, (queries, keys, values, weights, result)
+    """The weights are not normalised. Dividing the small result saves a pass over them."""
+    scores = products(queries, keys) + bias
+    weights = jnp.exp(scores - checkpoint_name(scores.max(-1, keepdims=True), SMALL))
+    total, weights = checkpoint_name(weights.sum(-1, keepdims=True), SMALL), weights.astype(values.dtype)
+    result = checkpoint_name((weights @ values / total).astype(values.dtype), SMALL)
+    return result, (queries, keys, values, weights, total, result)
 
 
 def attend_backward(saved: tuple[Array, ...], d_result: Array) -> tuple[Array, ...]:
     """This is written out, since autodiff transposes and sums [queries, keys] arrays where small ones will do."""
-    queries, keys, values, weights, result = saved
-    d_weights = jnp.einsum("...qd,...kd->...qk", d_result, values)
-    d_scores = weights * (d_weights - (d_result * result).sum(-1, keepdims=True))
-    return d_scores @ keys, (queries.mT @ d_scores).mT, (d_result.mT @ weights).mT, d_scores.astype(jnp.float32)
+    queries, keys, values, weights, total, result = saved
+    d_sum = (d_result / total).astype(values.dtype)
+    d_scores = weights * (products(d_sum, values) - row_products(d_sum, result))
+    rounded = d_scores.astype(keys.dtype)
+    return rounded @ keys, over_tokens(rounded, queries), over_tokens(weights, d_sum), d_scores
 
 
 attend.defvjp(attend_forward, attend_backward)
@@ -94,8 +107,9 @@ def blocked_attention(queries: Queries, keys: Keys, values: Values, pattern: Pat
     queries, keys, values, mask = in_tiles(queries, keys, values, pattern)
     if fit_at_once(mask.size * heads * len(queries)):
         return join(dense_attention(queries, keys, values, mask), length)
-    # A tile at a time, with its scores computed again for the gradient, so that only one tile's are held.
-    one_tile = jax.checkpoint(lambda tile: dense_attention(*tile))
+    # A tile at a time, with its scores computed again for the gradient, as in flash attention.
+    policy = jax.checkpoint_policies.save_only_these_names(SMALL)
+    one_tile = jax.checkpoint(lambda tile: dense_attention(*tile), policy=policy, prevent_cse=False)
     tiles = (*(x.swapaxes(0, 1) for x in (queries, keys, values)), mask)
     return join(jax.lax.map(one_tile, tiles).swapaxes(0, 1), length)
 
@@ -160,9 +174,9 @@ def tiling(pattern: Pattern, length: int) -> Tiling:
     )
 
 
-def cut(x: Array, size: int, multiple: int = 1) -> Array:
+def cut(x: Array, size: int) -> Array:
     """Cut [batch, tokens, heads, head_dim] into [batch, blocks, size, heads, head_dim], padded at the end."""
-    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % (size * multiple)), (0, 0), (0, 0)))
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size), (0, 0), (0, 0)))
     return padded.reshape(len(x), -1, size, *x.shape[2:])
 
 
@@ -174,7 +188,7 @@ def cudnn_attention(
     queries: Queries, keys: Keys, values: Values, pattern: Pattern | None, implementation: Implementation = "cudnn"
 ) -> Attended:
     """Flash attention. cuDNN skips hidden keys only in causal and sliding masks, so those are used where exact."""
-    (batch, length, heads), fused = queries.shape[:3], partial(padded_attention, implementation=implementation)
+    (batch, length), fused = queries.shape[:2], partial(padded_attention, implementation=implementation)
     if pattern is None:
         return fused(queries, keys, values)
     rule = type(pattern).visible  # a subclass with a mask of its own must not take its parent's short cut
@@ -182,23 +196,33 @@ def cudnn_attention(
         return fused(queries, keys, values, causal=True)
     if isinstance(pattern, Window) and rule is Window.visible:
         return fused(queries, keys, values, causal=True, window=(pattern.size - 1, 0))
-    if not isinstance(pattern, Blocks1D) or rule is not Blocks1D.visible:
-        # Tiles pose as the batch, and the batch as more heads, so that each tile's mask is held once.
-        *tiles, mask = in_tiles(queries, keys, values, pattern)
-        swapped = (jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1, x.shape[-1]) for x in tiles)
-        attended = fused(*swapped, mask=mask)
-        return join(jnp.moveaxis(attended.reshape(*attended.shape[:2], batch, heads, -1), 2, 0), length)
+    *tiles, mask = in_tiles(queries, keys, values, pattern)
+    attended = fused(*(x.reshape(-1, *x.shape[2:]) for x in tiles), mask=jnp.tile(mask, (batch, 1, 1)))
+    return join(attended.reshape(batch, -1, *attended.shape[1:]), length)
 
-    def within_pairs(*inputs: Array) -> Array:  # [batch, pairs, 2, block, heads, head_dim]
-        attended = fused(*(x.reshape(-1, 2 * pattern.length, *x.shape[-2:]) for x in inputs), causal=True)
-        return attended.reshape(batch, -1, 2, pattern.length, *attended.shape[-2:])
 
-    # The second block of a causal pair sees just what it should. Pairs (0 1) (2 3) give the odd blocks, and
-    # pairs (1 2) (3 4) the even ones.
-    blocks = [cut(x, pattern.length, multiple=2) for x in (queries, keys, values)]
-    aligned, shifted = within_pairs(*blocks), within_pairs(*(x[:, 1:-1] for x in blocks))
-    even = jnp.concatenate([aligned[:, :1, 0], shifted[:, :, 1]], 1)
-    return join(jnp.stack([even, aligned[:, :, 1]], 2), length)
+def cudnn_cached_attention(
+    queries: Queries,
+    keys: Array,
+    values: Array,
+    mask: Bool[Array, "queries keys"],
+    implementation: Implementation = "cudnn",
+) -> Attended:
+    """One decoding step's queries attend to the KV cache. No slot after the last visible one is read."""
+    batch, length, heads, head_dim = queries.shape
+    group = batch * heads // len(keys)
+    # The queries of the heads that share a key head pose as one head's.
+    stacked = queries.reshape(batch, length, -1, group, head_dim).swapaxes(1, 2).reshape(len(keys), -1, 1, head_dim)
+    used = jnp.full(len(keys), jnp.where(mask, jnp.arange(mask.shape[1]), 0).max() + 1)
+    attended = jax.nn.dot_product_attention(
+        stacked,
+        keys[:, :, None],
+        values[:, :, None],
+        mask=mask.repeat(group, 0),
+        key_value_seq_lengths=used,
+        implementation=implementation,
+    )
+    return attended.reshape(batch, -1, length, group, head_dim).swapaxes(1, 2).reshape(queries.shape)
 
 
 def safe_length(length: int) -> int:
@@ -217,9 +241,14 @@ def padded_attention(
     implementation: Implementation,
     causal: bool = False,
     window: tuple[int, int] | None = None,
-    mask: np.ndarray | None = None,  # [batch, queries, keys], for an even number of queries
+    mask: Array | None = None,  # [batch, queries, keys], for an even number of queries
 ) -> Array:
     """One call of cuDNN, with zeros added up to shapes that it takes: safe lengths, and one head_dim in eights."""
+    if len(queries) > LARGEST_CUDNN_BATCH:
+        inputs = {"queries": queries, "keys": keys, "values": values, "mask": mask}
+        halves = (jax.tree.map(itemgetter(half), inputs) for half in np.s_[: len(keys) // 2, len(keys) // 2 :])
+        rest = partial(padded_attention, implementation=implementation, causal=causal, window=window)
+        return jnp.concatenate([rest(**half) for half in halves])
     (length, count), head_dim = (queries.shape[1], keys.shape[1]), queries.shape[-1]
     columns = safe_length(count)
     rows = columns if causal else length + length % 2
@@ -232,7 +261,7 @@ def padded_attention(
         padded(queries, rows),
         padded(keys, columns),
         padded(values, columns),
-        mask=None if mask is None else np.pad(mask, ((0, 0), (0, 0), (0, columns - count)))[:, None],
+        mask=None if mask is None else jnp.pad(mask, ((0, 0), (0, 0), (0, columns - count)))[:, None],
         key_value_seq_lengths=jnp.full(len(keys), count, jnp.int32) if unmasked_padding else None,
         scale=head_dim**-0.5,
         is_causal=causal,

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Int, Shaped
 
 from image_transformer.layers.kernels import CHUNK, Keys, Values, tiling
-from image_transformer.layers.patterns import Pattern
+from image_transformer.layers.patterns import Blocks1D, Pattern
 
 Carry = TypeVar("Carry")
 Ring = Shaped[Array, "batch size features"]
@@ -37,7 +37,7 @@ def read(ring: Ring, positions: Int[Array, " tokens"]) -> Shaped[Array, "batch t
 class KVCache:
     """Each array is [batch * kv_heads, size, head_dim]. In any other shape, XLA copies it whole at every step."""
 
-    rings: tuple[Array, Array]  # keys and values
+    rings: tuple[Array, Array] | None  # keys and values; None where `nearby` is all that is needed
     # A pattern may see only a scattered part of its ring, as in 2D. This then holds what the current queries see.
     nearby: tuple[Array, Array] | None
     pattern: Pattern = field(metadata={"static": True})
@@ -45,20 +45,24 @@ class KVCache:
 
     @classmethod
     def empty(cls, rows: int, dims: tuple[int, int], dtype: Any, pattern: Pattern, length: int, lanes: int) -> Self:
-        """The rings are as long as the look-back plus the widest step."""
+        """The rings are as long as the look-back plus the widest step, rounded up to a size that kernels take well."""
 
         def zeros(size: int) -> tuple[Array, Array]:
             return jnp.zeros((rows, size, dims[0]), dtype), jnp.zeros((rows, size, dims[1]), dtype)
 
         size = min(pattern.lookback + lanes, length)
         seen = tiling(pattern, length).mask.shape[-1] if lanes == 1 and size < length else size
-        return cls(zeros(size), zeros(seen) if seen < size else None, pattern, length)
+        # A 1D block then has its hidden keys last, where cuDNN can skip them.
+        if type(pattern).visible is Blocks1D.visible and lanes == 1 and seen == size < length:
+            return cls(None, zeros(seen), pattern, length)
+        return cls(zeros(size + -size % CHUNK), zeros(seen) if seen < size else None, pattern, length)
 
     def update(self, keys: Keys, values: Values, positions: Array) -> tuple[Self, tuple[Array, Array], Array, Array]:
         """The cache with one step's tokens added; the keys and values to attend to; their positions; and the mask."""
         keys, values = (x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (keys, values))
-        rings = write(self.rings[0], keys, positions), write(self.rings[1], values, positions)
+        rings = self.rings and (write(self.rings[0], keys, positions), write(self.rings[1], values, positions))
         if self.nearby is None:
+            assert rings
             newest, size = positions.max(), rings[0].shape[1]
             held = newest - (newest - jnp.arange(size)) % size  # each slot's position; negative while it is empty
             return replace(self, rings=rings), rings, held, self.pattern.visible(positions[:, None], held) & (held >= 0)
@@ -70,8 +74,10 @@ class KVCache:
 
     def enter_tile(self, position: Array) -> Self:
         """Copy out what the tile that starts at this position sees."""
-        (keys, values), held = self.rings, self.seen_from(position)[0]
-        return replace(self, nearby=(keys[:, held % keys.shape[1]], values[:, held % values.shape[1]]))
+        source, slots = self.rings, self.seen_from(position)[0]
+        if source is None:  # then all of it is in the last tile's copy, which is one stretch of the sequence
+            source, slots = self.nearby, slots - self.seen_from(jnp.maximum(position - 1, 0))[0][0]
+        return replace(self, nearby=jax.tree.map(lambda x: x[:, slots % x.shape[1]], source))
 
     def seen_from(self, position: Array) -> tuple[Array, Array]:
         """The positions of the keys that this token's tile sees, and the token's own mask over them."""

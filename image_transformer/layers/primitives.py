@@ -1,6 +1,5 @@
 """The transformer's settings, and what its layers are made of: linear maps, norms, dropout and position encodings."""
 
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int, Key
 
 from image_transformer import devices
+from image_transformer.layers.functional import as_matrix, layer_norm, project, rms_norm
 from image_transformer.messages import require
 from image_transformer.settings import Count, Fraction, Part, Range, Table
 
@@ -79,14 +79,17 @@ class TransformerConfig(Table):
         return self.rotary and not self.relative_distance
 
 
-def as_matrix(function: Callable[[Array], Array], x: Float[Array, "*batch _"]) -> Float[Array, "*batch _"]:
-    """Apply a function of each token. On a CPU its weights' gradients are far slower if x has more than two axes."""
-    return function(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-
-
 class Linear(nnx.Linear):
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        return as_matrix(super().__call__, x)
+        return project(x.astype(self.dtype), self.kernel, self.bias)
+
+    def of_joined(self, *parts: Array) -> Array:
+        """The map of the parts side by side. A CPU does not vectorise what it computes into a concatenation."""
+        if devices.platform() != "cpu":
+            return self(jnp.concatenate(parts, -1))
+        kernels = jnp.split(self.kernel[...], np.cumsum([part.shape[-1] for part in parts[:-1]]))
+        products = (project(part.astype(self.dtype), kernel) for part, kernel in zip(parts, kernels, strict=True))
+        return sum(products, 0 if self.bias is None else self.bias[...].astype(self.dtype))
 
 
 def linear(
@@ -106,17 +109,7 @@ def linear(
 
 def in_float32(layer: nnx.Linear, x: Float[Array, "*batch _"]) -> Float[Array, "*batch _"]:
     """The layer's product of low-precision factors, without rounding the result."""
-
-    def apply(x: Array) -> Array:
-        product = jnp.matmul(x, layer.kernel[...].astype(x.dtype), preferred_element_type=jnp.float32)
-        return product if layer.bias is None else product + layer.bias
-
-    return as_matrix(apply, x)
-
-
-def rms_norm(x: Array) -> Array:
-    exact = x.astype(jnp.float32)
-    return (exact * jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+    return project(x, layer.kernel, layer.bias, jnp.float32)
 
 
 class Norm(nnx.Module):
@@ -127,11 +120,7 @@ class Norm(nnx.Module):
             self.bias = nnx.Param(jnp.zeros(config.width))
 
     def __call__(self, x: Hidden) -> Hidden:
-        return as_matrix(self.layer_norm if self.learned else rms_norm, x)
-
-    def layer_norm(self, x: Array) -> Array:
-        exact = x.astype(jnp.float32)
-        return (rms_norm(exact - exact.mean(-1, keepdims=True)) * self.scale + self.bias).astype(x.dtype)
+        return as_matrix(lambda x: layer_norm(x, self.scale[...], self.bias[...]) if self.learned else rms_norm(x), x)
 
 
 def dropout(x: Float[Array, "batch ..."], rate: float, key: DropoutKey) -> Float[Array, "batch ..."]:
@@ -171,6 +160,6 @@ def rope_table(coordinates: Int[np.ndarray, "tokens axes"], head_dim: int) -> Fl
 
 def apply_rope(x: Float[Array, "batch tokens heads head_dim"], table: Float[Array, "tokens 2 pairs"]) -> Array:
     """Rotate each pair of a head's features, so that scores depend on offsets alone."""
-    cos, sin = table[:, :1], table[:, 1:]
-    first, second = jnp.split(x, 2, -1)
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1).astype(x.dtype)
+    cos, sin = table[:, None, :1], table[:, None, 1:] * np.array([[-1], [1]], np.float32)
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos + jnp.flip(halves, -2) * sin).reshape(x.shape).astype(x.dtype)

@@ -13,28 +13,41 @@ from jax import Array
 from image_transformer import devices
 from image_transformer.layers import attention, primitives
 from image_transformer.layers.attention import Mask, Memory, SelfAttention, TokenInfo, Trace
+from image_transformer.layers.functional import as_matrix, relu
 from image_transformer.layers.kv_cache import KVCache, read, write
 from image_transformer.layers.patterns import Layout, Pattern, StepPositions, rows
 from image_transformer.layers.primitives import DropoutKey, Hidden, Norm, TransformerConfig, dropout, linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+    "relu": relu,
+    "squared_relu": lambda x: jnp.square(relu(x)),
     "gelu": jax.nn.gelu,
 }
 
 
-def shifted(x: Hidden, neighbours: np.ndarray) -> Hidden:
-    """Each token's neighbour. Where no two tokens have the same one, the gradient is a gather, not a slow scatter."""
-    tokens, readers = np.flatnonzero(neighbours >= 0), np.full(len(neighbours), -1)
-    readers[neighbours[tokens]] = tokens
+def add_neighbours(x: Hidden, weights: Array, source: Array, neighbours: Array) -> Hidden:
+    """The token shift adds to each token its neighbours in `source`, with a weight for each neighbour and feature."""
+    added = sum(weight * read(source, column) for weight, column in zip(weights, neighbours.T, strict=True))
+    return (x + added).astype(x.dtype)
 
-    def shift(x: Array) -> Array:
-        return read(x, jnp.asarray(neighbours))
 
-    both_ways = jax.custom_vjp(shift)
-    both_ways.defvjp(lambda x: (shift(x), None), lambda _, gradient: (read(gradient, jnp.asarray(readers)),))
-    return both_ways(x) if (readers >= 0).sum() == len(tokens) else shift(x)
+def token_shift(x: Hidden, weights: Array, neighbours: np.ndarray) -> Hidden:
+    """This is for a whole sequence. Where no two tokens have the same neighbour, its gradient needs no slow scatter."""
+    tokens, shifts = np.nonzero(neighbours >= 0)
+    readers = np.full(neighbours.shape, -1)
+    readers[neighbours[tokens, shifts], shifts] = tokens
+
+    def forward(x: Array, weights: Array) -> Array:
+        return add_neighbours(x, weights, x, jnp.asarray(neighbours))
+
+    def backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+        (x, weights), back = saved, jnp.asarray(readers)
+        d_weights = [(x * read(gradient, column)).reshape(-1, x.shape[-1]).sum(0, weights.dtype) for column in back.T]
+        return add_neighbours(gradient, weights, gradient, back), jnp.reshape(jnp.array(d_weights), weights.shape)
+
+    both_ways = jax.custom_vjp(forward)
+    both_ways.defvjp(lambda *inputs: (forward(*inputs), inputs), backward)
+    return (both_ways if (readers >= 0).sum() == len(tokens) else forward)(x, weights)
 
 
 class FeedForward(nnx.Module):
@@ -50,15 +63,15 @@ class FeedForward(nnx.Module):
     def __call__(self, x: Hidden, info: TokenInfo, cache: Array | None) -> tuple[Hidden, Array | None]:
         """The cache is a ring buffer of recent inputs."""
         if self.config.token_shift:
+            # The factor lets these weights learn faster than the others that Adam trains.
+            weights = 4 * self.shift[...]
             if cache is None or info.positions is None:
-                others = [shifted(x, neighbours) for neighbours in info.layout.neighbours.T]
+                x = token_shift(x, weights, info.layout.neighbours)
             else:
                 cache = write(cache, x, info.positions)
-                others = [read(cache, neighbours) for neighbours in info.neighbours.T]
-            # The factor lets these coefficients learn faster than the other parameters that Adam trains.
-            for other, coefficient in zip(others, (4 * self.shift[...]).astype(x.dtype), strict=True):
-                x += primitives.as_matrix(partial(jnp.multiply, coefficient), other)
-        return self.down(ACTIVATIONS[self.config.switches.activation](self.up(x))), cache
+                x = add_neighbours(x, weights, cache, info.neighbours)
+        activation = ACTIVATIONS[self.config.switches.activation]
+        return as_matrix(lambda x: self.down(activation(self.up(x))), x), cache
 
 
 class LayerCache(NamedTuple):

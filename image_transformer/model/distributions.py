@@ -95,6 +95,18 @@ class Logistics(NamedTuple):
         largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
         return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
 
+    def quantile(self, share: Array) -> Array:
+        """The first value whose cumulative probability reaches a share, by 30 points of the CDF in place of 256."""
+        weights, rates = jax.nn.softmax(self.logits, 0), jnp.exp(-jnp.clip(self.log_scales, -5, 30))
+        value = jnp.zeros(share.shape)
+        for stride in (16, 1):
+            edges = value + (stride * np.arange(1, 16, dtype=np.float32) - 0.5).reshape(-1, *[1] * share.ndim)
+            parts = zip(weights, self.means, rates, strict=True)
+            below = sum(weight * jax.nn.sigmoid((edges - mean) * rate) for weight, mean, rate in parts)
+            # Against the weights' own rounded sum, a share of 1 ends where the mass does.
+            value += stride * (below < share * sum(weights)).sum(0)
+        return value.astype(jnp.int32)
+
 
 class Mixture(Distribution):
     """A discretised mixture of logistics, after PixelCNN++ (Salimans et al. 2017, arXiv:1701.05517)."""

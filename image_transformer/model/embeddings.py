@@ -17,12 +17,13 @@ from image_transformer.settings import Count, Part
 
 GREY = 127.5
 Guess = Float[Array, "batch tokens channels"]  # a first estimate of each token's own value
+Neighbours = Float[Array, "channels batch tokens offsets"]  # their values less the guess
 
 
 class Embedded(NamedTuple):
     inputs: Hidden
     guess: Guess
-    neighbours: Float[Array, "batch tokens offsets channels"] | None = None  # their values less the guess
+    neighbours: Neighbours | None = None
 
 
 class Embedding(Part, nnx.Module):
@@ -43,7 +44,9 @@ class Embedding(Part, nnx.Module):
 
 def differences(levels: Array) -> list[Array]:
     """Differences in grey levels as network inputs: once with the small ones magnified, once to scale."""
-    return [jnp.arcsinh(levels / 4) / 2, levels / 32]
+    # The first is arcsinh(levels / 4) / 2, in half the time of JAX's, which guards against overflow.
+    sign = jnp.where(levels < 0, -1, 1)
+    return [sign * jnp.log((sign * levels + jnp.sqrt(levels**2 + 16)) / 4) / 2, levels / 32]
 
 
 class LearnedVectors(nnx.Module):
@@ -107,15 +110,17 @@ class Neighbourhood(Embedding, name="neighbourhood"):
 
     def __call__(self, tokens: Tokens, positions: StepPositions) -> Embedded:
         neighbours, adjacent = rows(self.order.neighbours(self.offsets), positions), len(self.order.adjacent())
-        known = neighbours[..., None] >= 0
-        levels = (tokens[:, neighbours] - GREY) * known  # [batch, tokens, offsets, channels]
-        base = levels[:, :, :adjacent].sum(2) / jnp.maximum(known[:, :adjacent].sum(1), 1)
-        seen = relative = (levels - base[:, :, None]) * known
-        if self.colour_differences and tokens.shape[2] == 3:  # or what sets the channels apart would be lost
-            red, green, blue = jnp.unstack(relative, axis=-1)
-            seen = jnp.stack([green, 4 * (red - green), 4 * (blue - green)], -1)
-        features = jnp.concatenate([*differences(seen.reshape(*base.shape[:2], -1)), base / 64], -1)
-        return Embedded(self.project(features), base + GREY, relative)
+        known = neighbours >= 0
+        # Channels come first, since a CPU cannot vectorise over so short an axis.
+        levels = (jnp.moveaxis(tokens, 2, 0)[..., neighbours] - GREY) * known  # [channels, batch, tokens, offsets]
+        base = sum(jnp.unstack(levels[..., :adjacent], axis=-1)) / jnp.maximum(known[:, :adjacent].sum(1), 1)
+        seen = relative = (levels - base[..., None]) * known
+        if self.colour_differences and len(levels) == 3:  # or what sets the channels apart would be lost
+            red, green, blue = relative
+            seen = jnp.stack([green, 4 * (red - green), 4 * (blue - green)])
+        base = jnp.moveaxis(base, 0, 2)
+        magnified, plain = differences(jnp.moveaxis(seen, 0, 3).reshape(*base.shape[:2], -1))
+        return Embedded(self.project.of_joined(magnified, plain, base / 64), base + GREY, relative)
 
     def make_filter(self, config: Any, rngs: nnx.Rngs) -> "AdaptiveFilter | None":
         return AdaptiveFilter(config, len(self.offsets), rngs) if self.adaptive_filter else None
@@ -130,10 +135,11 @@ class AdaptiveFilter(nnx.Module):
     def __init__(self, config: TransformerConfig, neighbours: int, rngs: nnx.Rngs) -> None:
         self.output = linear(config, config.width, 2 * neighbours, rngs, bias=True, last=True)
 
-    def __call__(self, hidden: Hidden, neighbours: Float[Array, "batch tokens offsets channels"]) -> Guess:
-        for_brightness, for_colour = jnp.split(in_float32(self.output, hidden)[..., None] / 10, 2, -2)
-        brightness = neighbours.mean(-1, keepdims=True)
-        return (for_brightness * brightness + for_colour * (neighbours - brightness)).sum(2)
+    def __call__(self, hidden: Hidden, neighbours: Neighbours) -> Guess:
+        for_brightness, for_colour = jnp.split(in_float32(self.output, hidden) / 10, 2, -1)
+        brightness = sum(neighbours) / len(neighbours)
+        terms = (for_brightness * brightness + for_colour * (channel - brightness) for channel in neighbours)
+        return jnp.stack([term.sum(-1) for term in terms], -1)
 
 
 class PositionEncoding(nnx.Module):

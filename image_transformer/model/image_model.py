@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from image_transformer.layers.primitives import DropoutKey, Linear, TransformerC
 from image_transformer.layers.transformer import LayerCache, Transformer
 from image_transformer.messages import require
 from image_transformer.model.conditioners import Augmentation, Conditioner, Images
-from image_transformer.model.distributions import Context, Distribution
+from image_transformer.model.distributions import Context, Distribution, Mixture
 from image_transformer.model.embeddings import Embedding, PositionEncoding
 from image_transformer.model.orders import Order
 from image_transformer.model.patterns import AttentionPattern
@@ -223,6 +223,13 @@ class ImageDecoder:
         return jax.nn.log_softmax(unconditional + self.guidance * (conditional - unconditional))
 
 
+class MixtureDecoder(ImageDecoder):
+    """This gives each value's mixture itself, which is sampled without working out its 256 probabilities."""
+
+    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Any:
+        return cast(Mixture, self.model.distribution).logistics(context, values, channel)
+
+
 def with_rounded_kernels(model: ImageModel) -> ImageModel:
     """Our linear maps round their float32 weights when they use them. Here that is done once, not at every pass."""
     ours = {(*path, "kernel") for path, node in nnx.iter_graph(model) if isinstance(node, Linear)}
@@ -230,11 +237,21 @@ def with_rounded_kernels(model: ImageModel) -> ImageModel:
     return nnx.merge(graph, jax.tree.map(lambda x: x.astype(model.transformer.dtype), kernels), *rest)
 
 
+def sampling_arguments(model: ImageModel, sampling: Sampling, guidance: float) -> tuple[Sampling | None, float | None]:
+    """The last two arguments of `sample_images`. One that is None compiles a faster program of its own."""
+    plain = sampling == Sampling() and guidance == 1 and type(model.distribution).log_probs is Mixture.log_probs
+    return None if plain else sampling, None if guidance == 1 else float(guidance)
+
+
 def sample_images(
-    model: ImageModel, batch: Batch, keep_rows: ArrayLike, seed: ArrayLike, sampling: Sampling, guidance: Any
+    model: ImageModel, batch: Batch, keep_rows: ArrayLike, seed: ArrayLike, sampling: Sampling | None, guidance: Any
 ) -> Images:
-    """Sample all but the top rows of the batch's images, whose "numbers" pick each one's noise."""
+    """Sample all but the top rows of the batch's images, whose "numbers" pick each one's noise.
+
+    With no `sampling`, a mixture's own distribution is sampled by a short cut.
+    """
     images = batch["images"].astype(jnp.int32)
     kept = model.order.to_tokens(jnp.where(jnp.arange(images.shape[1])[:, None, None] < keep_rows, images, -1))
-    tokens = sample(ImageDecoder(model, batch, guidance), kept, seed, batch["numbers"], sampling)
+    decoder = MixtureDecoder(model, batch) if sampling is None else ImageDecoder(model, batch, guidance)
+    tokens = sample(decoder, kept, seed, batch["numbers"], sampling)
     return model.order.to_images(tokens).astype(jnp.uint8)

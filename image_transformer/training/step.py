@@ -127,7 +127,10 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
             updated["average"] = optax.incremental_update(updated["weights"], state["average"], 1 - decay)
         return updated, means
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(placement(weights, train, config), devices.sharding()))
+    # cuBLAS applies biases, ReLU and residual sums within its products, and needs no Triton kernels to be tried out.
+    options = {"xla_gpu_enable_triton_gemm": False} if devices.platform() == "gpu" else None
+    shardings = placement(weights, train, config), devices.sharding()
+    return jax.jit(step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
 
 def memory_needed(program: Compiled) -> int:
