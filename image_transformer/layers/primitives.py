@@ -89,7 +89,7 @@ class Linear(nnx.Linear):
             return self(jnp.concatenate(parts, -1))
         kernels = jnp.split(self.kernel[...], np.cumsum([part.shape[-1] for part in parts[:-1]]))
         products = (project(part.astype(self.dtype), kernel) for part, kernel in zip(parts, kernels, strict=True))
-        return sum(products, 0 if self.bias is None else self.bias[...].astype(self.dtype))
+        return sum(products, jnp.asarray(0 if self.bias is None else self.bias[...], self.dtype))
 
 
 def linear(
