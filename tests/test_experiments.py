@@ -47,7 +47,7 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     )
 
     model, program = config.model, str(step.jaxpr)
-    per_layer = (2 if model.attention == "blocks_1d" else 1) + (encoder_layers > 0)
+    per_layer = 1 + (encoder_layers > 0)
     for direction in ("fwd", "bwd"):
         calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
         assert calls == model.layers * per_layer + encoder_layers
