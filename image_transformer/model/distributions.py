@@ -71,13 +71,18 @@ class Logistics(NamedTuple):
     means: Float[Array, "components ..."]
     log_scales: Float[Array, "components ..."]
 
+    @property
+    def rates(self) -> Array:
+        """The inverse scales, within bounds that the masses and the CDF must share."""
+        return jnp.exp(-jnp.clip(self.log_scales, -5, 30))
+
     def masses(self, values: Array) -> tuple[Array, Array]:
         """Each component's exact probability together with each value's bin, as exp(exponent) / divisor.
 
         sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), where nothing cancels, and
         sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|)), where nothing overflows. The end bins take the tails.
         """
-        rate = jnp.exp(-jnp.clip(self.log_scales, -5, 30))
+        rate = self.rates
         upper = jnp.where(values == 255, FAR, (values + 0.5 - self.means) * rate)
         lower = jnp.where(values == 0, FAR, (self.means - values + 0.5) * rate)
         width = jnp.where((values == 0) | (values == 255), 0, jnp.log(-jnp.expm1(-rate)))
@@ -97,7 +102,7 @@ class Logistics(NamedTuple):
 
     def quantile(self, share: Array) -> Array:
         """The first value whose cumulative probability reaches a share, by 30 points of the CDF in place of 256."""
-        weights, rates = jax.nn.softmax(self.logits, 0), jnp.exp(-jnp.clip(self.log_scales, -5, 30))
+        weights, rates = jax.nn.softmax(self.logits, 0), self.rates
         value = jnp.zeros(share.shape)
         for stride in (16, 1):
             edges = value + (stride * np.arange(1, 16, dtype=np.float32) - 0.5).reshape(-1, *[1] * share.ndim)
