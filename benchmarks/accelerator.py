@@ -45,13 +45,14 @@ class Check(NamedTuple):
 
     @property
     def resumable(self) -> bool:
-        return self.name.startswith(("record", "ingredients"))
+        return self.name.startswith(("record", "cascade", "ingredients"))
 
 
 FAMILIES = ["paper", "paper_2d", "paper_upscale_1d", "paper_upscale_2d", "paper_dmol", "paper_classes"]
 FAMILIES += ["fast_classes", "fast_upscale", "fast+float32", "fast+relative"]
 RECORDS = ["small_classes", "fast+8min", "fast_classes", "fast_upscale"]
 LATER_RECORDS = [
+    Check("cascade:cifar10_cascade_gpu", 120),
     *(Check(f"record:cifar10_{name}", 120) for name in RECORDS),
     Check("ingredients:cifar10_fast", 120),
     *(Check(f"record:cifar10_{name}", 120) for name in ("paper", "augmented")),
@@ -109,7 +110,7 @@ def run(check: Check, args: argparse.Namespace, deadline: float, device: Row) ->
     left, hung = deadline - start - GRACE_SECONDS, math.inf if check.resumable else patience
     with TemporaryDirectory() as empty, log.open("w") as errors:
         # Checks share their compiled programs, except where that would flatter a compilation's time.
-        timed = check.name.startswith(("record", "speed")) and not device["rehearsal"]
+        timed = check.name.startswith(("record", "cascade", "speed")) and not device["rehearsal"]
         settings = {"JAX_COMPILATION_CACHE_DIR": empty if timed else str(args.out / "compiled")}
         settings["PYTHONPATH"] = os.pathsep.join(filter(None, (str(CHECKOUT), os.environ.get("PYTHONPATH"))))
         with started(command, errors, os.environ | settings) as process:

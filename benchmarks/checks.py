@@ -33,8 +33,10 @@ from image_transformer.layers.attention import attention, cached_attention
 from image_transformer.layers.kernels import cudnn_attention, cudnn_cached_attention
 from image_transformer.messages import require
 from image_transformer.model.image_model import ImageModel
+from image_transformer.run import load_run
 from image_transformer.settings import Settings, replace
 from image_transformer.training.batches import Arrays
+from image_transformer.training.configs import layered
 from image_transformer.training.folder import PACKAGES
 from image_transformer.training.step import initial_state, step_that_fits
 from image_transformer.training.weights import arithmetic, build, on_devices, split
@@ -122,7 +124,7 @@ class Checks:
 
     def prove(self) -> Row:
         """`pretrained` compresses images to its claim, and scores them as it does in float32."""
-        run, count = it.load("pretrained"), 1 if self.rehearsal else 16
+        run, count = load_run("pretrained"), 1 if self.rehearsal else 16
         score = it.evaluate(run, self.data, limit=count, prove_images=count)
         assert score.proof
         rounding = self.rounding(run, self.data, count)
@@ -146,6 +148,19 @@ class Checks:
             row["ok"] = row["ok"] and score.proof.proof_holds and (row["target_met"] or not binding)
         return row
 
+    def cascade(self, name: str) -> Row:
+        """Train a cascade as it is, which also samples, and prove its bound."""
+        settings: Settings = {"data.source": self.data}
+        if self.rehearsal:
+            settings = {key: value for key, value in owned(TINY).items() if key != "train.minutes"}
+            settings |= {"data.source": self.tiny_data(), "model.encoder_layers": 1, "train.steps": 2}
+        run: Any = it.train(it.read_config(name, settings), self.out / "run")
+        score, records = it.evaluate(run, prove_images=4), [stage.folder.record for stage in run.stages]
+        assert score.proof
+        row = {"ok": score.proof.proof_holds, "training_seconds": sum(own.metrics[-1]["seconds"] for own in run.stages)}
+        row |= {key: sum(record[key] for record in records) for key in ("steps", "compile_seconds")}
+        return row | asdict(score) | {"run": str(run.folder.path)}
+
     def family(self, name: str, changes: Settings | None = None) -> Row:
         """A short run at full size must learn, and its samples must cost the bits that its entropy predicts."""
         own, folder = self.config(name, {}), self.out / "run"
@@ -153,7 +168,7 @@ class Checks:
         if own.optimizer.schedule == "inverse_sqrt" and not self.rehearsal:  # its peak is for after a long warm-up
             short |= {"optimizer.learning_rate": 2e-4, "optimizer.warmup_steps": 20}
         config = replace(own, short | (changes or {}))
-        forecast, run = it.dry_run(config, folder), it.train(config, folder)
+        forecast, run = asdict(it.dry_run(config, folder)), it.train(config, folder)
 
         fresh = build(lambda rngs: ImageModel(own.model, run.image_shape, rngs, run.classes), own.train.seed)
         given: dict[str, Any] = it.examples(run, 16, split="validation")
@@ -172,8 +187,8 @@ class Checks:
             "ok": bool(learned and abs(surprise) < 0.01 + 5 * noise),
             "sampled_less_entropy": surprise,
             "bits_per_dim": {key: float(value) for key, value in bits.items()},
-            **{key: getattr(forecast, key) for key in ("precision", "attention", "images_per_s", "peak_memory_mb")},
-            "whole_run_seconds": examples / forecast.images_per_s or 60 * own.train.minutes,
+            **{key: forecast[key] for key in ("precision", "attention", "images_per_s", "peak_memory_mb")},
+            "whole_run_seconds": examples / forecast["images_per_s"] or 60 * own.train.minutes,
         }
 
     def other(self, name: str) -> Row:
@@ -217,14 +232,14 @@ class Checks:
         """The config of a shipped experiment, with any variant after a plus sign."""
         experiment, _, variant = name.partition("+")
         path = None if experiment == "quickstart" else experiment
-        config = it.read_config(path, {"data.source": self.data} | VARIANTS[variant])
+        config = layered(it.Config(), path, {"data.source": self.data} | VARIANTS[variant])
         if self.rehearsal:
             small = {
                 "model.encoder_layers": min(getattr(config.model, "encoder_layers", 0), 1),
                 "model.upscale_factor": 2,
             }
             config = replace(config, owned(TINY | small, path) | {"data.source": self.tiny_data()})
-        return it.read_config(None, settings, config)
+        return layered(config, None, settings)
 
     def tiny_data(self) -> Path:
         """A corner of a few of the images."""

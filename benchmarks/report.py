@@ -20,9 +20,10 @@ def doc_rows(rows: list[Row]) -> str:
         return [(row["check"].partition(":")[2], row) for row in measured if row["check"].partition(":")[0] == kind]
 
     def records() -> Cells:
-        for name, row in of("record"):
+        for name, row in of("record") + of("cascade"):
             times = (f"{row[key]:,.0f} s" for key in ("training_seconds", "compile_seconds"))
-            yield [f"`{name}.toml`", device, *times, f"{row['steps']:,}", f"{row['bits_per_dim']:.3f}"]
+            bits = "at most " * row.get("bound", False) + f"{row['bits_per_dim']:.3f}"
+            yield [f"`{name}.toml`", device, *times, f"{row['steps']:,}", bits]
 
     def speeds() -> Cells:
         peer = {(own["job"], own["batch"]): own["images_per_s"] for _, row in of("peer") for own in row["rates"]}

@@ -1,9 +1,13 @@
+from .cascade import Cascade as Cascade
+from .cascade import load as load
+from .config import CascadeConfig as CascadeConfig
 from .config import Config as Config
 from .config import read_config as read_config
 from .data.loading import read_images as read_images
 from .evaluation.checks import check as check
 from .evaluation.held_out import examples as examples
 from .evaluation.held_out import nearest_training_images as nearest_training_images
+from .evaluation.sample_quality import quality as quality
 from .evaluation.scores import compare as compare
 from .evaluation.scores import evaluate as evaluate
 from .hosts import join_hosts as join_hosts
@@ -16,8 +20,8 @@ from .model.image_model import LossTerm as LossTerm
 from .model.orders import Order as Order
 from .model.patterns import AttentionPattern as AttentionPattern
 from .run import Run as Run
-from .run import load as load
 from .training.optimizers import Optimizer as Optimizer
-from .workflows.experiment import dry_run as dry_run
-from .workflows.experiment import train as train
+from .workflows.cascades import dry_run as dry_run
+from .workflows.cascades import train as train
+from .workflows.export import export as export
 from .workflows.sweeps import sweep as sweep

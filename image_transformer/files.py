@@ -1,6 +1,7 @@
 """Where things are stored, and files that are either as they were or complete whenever the process dies."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -69,7 +70,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

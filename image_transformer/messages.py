@@ -1,13 +1,16 @@
 """What the user is told: errors, and progress. Both go to standard error, leaving standard output to results."""
 
 import sys
+from collections.abc import Iterable, Iterator, Sized
 from functools import partial
 from importlib import import_module
+from typing import TypeVar
 
 from tqdm import tqdm
 
 __all__ = ["UserError", "counted", "progress", "require", "say"]
 
+Batch = TypeVar("Batch", bound=Sized)
 muted = False  # on every host but the first
 
 
@@ -52,3 +55,11 @@ def progress(label: str, total: int, unit: str = "image", initial: int = 0) -> t
     """A bar that shows only for work of over a second, and is sparing with lines in a log file."""
     bar = partial(tqdm, delay=1, mininterval=0.2 if sys.stderr.isatty() else 10, dynamic_ncols=True, disable=muted)
     return bar(desc=label, total=total, unit=unit, initial=initial)
+
+
+def with_progress(label: str, total: int, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, behind a bar that counts their images."""
+    with progress(label, total) as bar:
+        for batch in batches:
+            bar.update(len(batch))
+            yield batch

@@ -1,7 +1,7 @@
 """A trained image model as users hold it: NumPy arrays in and out, in any number."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,29 +16,25 @@ from tabulate import tabulate
 from image_transformer import devices
 from image_transformer.config import Config
 from image_transformer.constants import UPSCALING_TEMPERATURE
-from image_transformer.data.source import ImageShape
 from image_transformer.layers.attention import Trace
 from image_transformer.layers.decoding import Sampling, checked_seed
 from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
 from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
+from image_transformer.sampler import Labels, Level, Sampler, Sources
 from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore
 from image_transformer.training.weights import abstract_model, count_parameters
 
-PRETRAINED = Path(__file__).parent / "pretrained"
-MOST_IMAGES = 10**7  # in one call
-Labels = int | str | Sequence[int | str] | np.ndarray | None
-Sources = np.ndarray | None
+PRETRAINED = Path(__file__).resolve().parent / "pretrained"
+SHIPPED = {"pretrained" + f":{path.name}" * (path.name != "default"): path for path in sorted(PRETRAINED.iterdir())}
 Fetch = Callable[[np.ndarray], Arrays]
 
 
-def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str | int = "best") -> "Run":
-    """Open the run in a folder, or "pretrained". Nothing in the folder is executed, so import your own kinds first.
-
-    `checkpoint` is "best" on validation, "latest" or a step. `model` is any subclass that the run was trained with.
-    """
+def load_run(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str | int = "best") -> "Run":
+    """This is `load` for a single model."""
+    require(not folder_of(path).is_cascade, f"{path} is a cascade, and one model is needed. Name a stage.")
     folder, config = open_run(folder_of(path).path, "model_class", Config(), "an image model")
     name, data = folder.record["model_class"], folder.record["data"]
     cure = "In Python, pass that class as `model`."
@@ -47,27 +43,36 @@ def load(path: str | Path, model: type[ImageModel] = ImageModel, checkpoint: str
     return Run(*restore(folder, config, lambda rngs: model(config.model, shape, rngs, data["classes"]), checkpoint))
 
 
+def is_shipped(path: str | Path) -> bool:
+    return isinstance(path, str) and path.partition(":")[0] == "pretrained"
+
+
 def folder_of(path: str | Path) -> RunFolder:
     """The folder of a run that exists. A folder of your own named pretrained is "./pretrained"."""
-    return RunFolder.existing(PRETRAINED if path == "pretrained" else path)
+    if is_shipped(path):
+        name, _, stage = str(path).partition("/")
+        require(name in SHIPPED, f"No model ships as {name}. There are {', '.join(sorted(SHIPPED))}.")
+        return RunFolder.existing(SHIPPED[name] / stage)
+    return RunFolder.existing(path)
 
 
-class Run(TrainedModel[Config]):
-    """A run scores and samples images, which are uint8 arrays of [N, H, W, C].
+def name_of(folder: RunFolder) -> str:
+    for name, path in SHIPPED.items():
+        if path in (folder.path, folder.path.parent):
+            return name + f"/{folder.path.name}" * (path != folder.path)
+    return str(folder.path)
 
-    Each conditioner takes its input by a keyword. `labels` is one class's name or number for all the images, or one
-    for each. `sources` are the low-resolution images; where there are whole images, it can shrink those.
-    """
+
+class Run(Sampler, TrainedModel[Config]):
+    """A run is one trained model, which scores images exactly and samples them."""
 
     model: ImageModel
+    upscaling_temperature = UPSCALING_TEMPERATURE
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.name = "pretrained" if self.folder.path == PRETRAINED else str(self.folder.path)
+        self.name, self.conditioners = name_of(self.folder), dict(self.model.conditioners.items())
         self.image_shape, self.augmented = self.model.order.image_shape, self.model.augmentation is not None
-        self.conditioners: dict[str, Any] = dict(self.model.conditioners.items())
-        self.classes: tuple[str, ...] = getattr(self.conditioners.get("labels"), "classes", ())
-        self.label_names: tuple[str, ...] = getattr(self.conditioners.get("labels"), "names", ())  # with any "any"
         self._bits, self._log_probs = self.compiled(type(self.model).bits), self.compiled(type(self.model).log_probs)
         self._sample = self.compiled(sample_images)
         self._attention, self._features = self.compiled(attention_weights), self.compiled(mean_states)
@@ -142,51 +147,6 @@ class Run(TrainedModel[Config]):
             return joined(batches, len(images), (config.layers + 1, config.width))
         return joined((batch[:, layer] for batch in batches), len(images), (config.width,))
 
-    def sample(
-        self,
-        count: int = 16,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int = 0,
-        labels: Labels = None,
-        sources: Sources = None,
-        guidance: float = 1.0,
-        **given: Any,
-    ) -> np.ndarray:
-        """The model samples images, uint8 [count, H, W, C]. Temperature 1 is its own distribution, and 0 is greedy."""
-        return self.complete(self.blank(count), 0, temperature, top_k, top_p, seed, labels, sources, guidance, **given)
-
-    def upscale(
-        self,
-        sources: np.ndarray,
-        temperature: float = UPSCALING_TEMPERATURE,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int = 0,
-        **given: Any,
-    ) -> np.ndarray:
-        """Super-resolution samples one image, uint8 [N, H, W, C], for each low-resolution one."""
-        return self.sample(len(sources), temperature, top_k, top_p, seed, sources=sources, **given)
-
-    def complete(
-        self,
-        images: np.ndarray,
-        keep_rows: int,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int = 0,
-        labels: Labels = None,
-        sources: Sources = None,
-        guidance: float = 1.0,
-        **given: Any,
-    ) -> np.ndarray:
-        """Completion keeps each image's top rows and samples the rest. Repeat an image to get several."""
-        sampling, given = Sampling(float(temperature), top_k, top_p), given | {"labels": labels, "sources": sources}
-        batches = self.sample_in_batches(images, keep_rows, sampling, seed, guidance, **given)
-        return joined(batches, len(images), self.image_shape, np.uint8)
-
     def resized(self, height: int, width: int) -> "Run":
         """The same weights make a model of pictures of another size."""
         config, shape = self.config.model, (height, width, self.image_shape[2])
@@ -203,61 +163,50 @@ class Run(TrainedModel[Config]):
 
     # The same, a batch at a time, for more images than memory holds.
 
-    def blank(self, count: int) -> np.ndarray:
-        """These images are to be sampled over, and take no memory."""
-        require(0 <= count <= MOST_IMAGES, f"One call samples from 0 to {MOST_IMAGES:,} images, not {count:,}.")
-        return np.broadcast_to(np.uint8(0), (count, *self.image_shape))
-
     def bits_in_batches(self, fetch: Fetch, count: int, size: int | None = None) -> Iterator[np.ndarray]:
         require(size is None or size >= 1, f"The batch size must be at least 1, not {size}.")
         return mapped(self._bits, fetch, count, size or batch_size(layer_bytes(self.model)))
 
     def sample_in_batches(
-        self, images: np.ndarray, keep_rows: int, sampling: Sampling, seed: int, guidance: float = 1.0, **given: Any
+        self,
+        images: np.ndarray,
+        keep_rows: int,
+        temperature: Level,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int,
+        guidance: Level,
+        **given: Any,
     ) -> Iterator[np.ndarray]:
-        sampling.check()
-        height, count, parts = self.image_shape[0], len(images), self.conditioners
-        require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
-        require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
-        guides = any(part.guides for part in parts.values())
-        require(guidance == 1 or guides, "Guidance needs a run with model.label_dropout.")
-        arrays = self.inputs(images, True, **given) | {"numbers": np.arange(count)}
-        for keyword, part in parts.items():
+        sampler = self.sampler(keep_rows, temperature, top_k, top_p, seed, guidance)
+        arrays = self.inputs(images, True, **given) | {"numbers": np.arange(len(images))}
+        for keyword, part in self.conditioners.items():
             cure = f"Use {part.command}." if part.command else f"Pass `{keyword}`."
             require(keep_rows or keyword in arrays, f"This run samples only when it is given the {part.noun}. {cure}")
+        return sampler(arrays)
+
+    def sampler(
+        self, keep_rows: int, temperature: Level, top_k: int | None, top_p: float | None, seed: int, guidance: Level
+    ) -> Callable[[Arrays], Iterator[np.ndarray]]:
+        """With these settings checked, this samples for any arrays, whose "numbers" pick each image's noise."""
+        levels = [1 if level is None else level for level in (temperature, guidance)]
+        require(not any(map(np.ndim, levels)), "Only a cascade takes a temperature or a guidance for each stage.")
+        (temperature, guidance), height = np.array(levels, float).tolist(), self.image_shape[0]
+        (sampling := Sampling(temperature, top_k, top_p)).check()
+        require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
+        require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
+        guides = any(part.guides for part in self.conditioners.values())
+        require(guidance == 1 or guides, "Guidance needs a run with model.label_dropout.")
         settings = keep_rows, checked_seed(seed), *sampling_arguments(self.model, sampling, guidance)
-        return mapped(self._sample, picker(arrays), count, self.sampling_batch_size, *settings)
+        return lambda own: mapped(self._sample, picker(own), len(own["numbers"]), self.sampling_batch_size, *settings)
 
     @cached_property
     def sampling_batch_size(self) -> int:
         return sampling_batch_size(self.model)
 
-    def inputs(self, images: np.ndarray, sampling: bool = False, /, **given: Any) -> Arrays:
-        """A user's arrays, checked, become a batch for the model."""
-        arrays, count = {"images": checked_images(images, self.image_shape)}, len(images)
-        told = " and ".join(f"the {part.noun}" for part in self.conditioners.values()) or "nothing"
-        for keyword in given.keys() - self.conditioners.keys():
-            require(given[keyword] is None, f"This run takes no {keyword}: it is conditioned on {told}.")
-        for keyword, part in self.conditioners.items():
-            own = given.get(keyword)
-            array = part.default(count, sampling) if own is None else part.checked(own, count, self.image_shape)
-            arrays |= {} if array is None else {keyword: array}
-        return arrays
-
     def given(self, examples: Arrays) -> Arrays:
-        """These are the conditioners' inputs that belong to some of a data set's examples, by keyword."""
         given = {keyword: np.asarray(array) for keyword, array in self.model.given(examples).items()}  # type: ignore[arg-type]
         return given | ({"labels": given["labels"] % len(self.label_names)} if "labels" in given else {})  # -1 is "any"
-
-
-def checked_images(images: np.ndarray, shape: ImageShape) -> np.ndarray:
-    images = np.asarray(images)
-    require(
-        images.dtype == np.uint8 and images.shape[1:] == shape,
-        f"This run takes uint8 images of shape [N, {str(shape)[1:-1]}], "
-        f"not {images.dtype} of shape {list(images.shape)}. read_images brings files to any size.",
-    )
-    return images
 
 
 def mapped(function: Callable[..., Array], fetch: Fetch, count: int, size: int, *rest: object) -> Iterator[np.ndarray]:

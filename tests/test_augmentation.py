@@ -50,3 +50,10 @@ def test_its_figures_are_labelled(run, config, tmp_path):
     augmented = it.train(replace(config, {"model.augmentation": 1}), tmp_path)
     assert "trained with augmentation" in str(it.evaluate(augmented))
     assert "augment" not in str(it.evaluate(run))
+
+
+def test_mirroring_alone_gives_two_forms():
+    image, keys = noise(1, (4, 4, 3))[0], jax.random.split(jax.random.key(0), 64)
+    images, traits = jax.vmap(lambda key: transform(jax.numpy.asarray(image), key, 1.0, mirror_only=True))(keys)
+    np.testing.assert_array_equal(images, np.where(traits[:, :1, None, None], image[:, ::-1], image))
+    assert 16 < traits[:, 0].sum() == traits.sum() < 48

@@ -6,16 +6,16 @@ from dataclasses import replace as replace_fields
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 from tiny import CLASSES, SHAPE, UPSCALING, call, noise, random_run, write_pictures
 
 import image_transformer as it
-from image_transformer.data.dataset import Split
+from image_transformer.data.dataset import Split, shrink
 from image_transformer.data.preparing import area_resize
 from image_transformer.evaluation.held_out import labelled_for
 from image_transformer.evaluation.scores import bicubic, quality
-from image_transformer.model.conditioners import shrink
 from image_transformer.pictures import GAP, HEADING, contact_sheet
 from image_transformer.settings import replace
 
@@ -218,3 +218,15 @@ def test_a_model_is_given_both_a_class_and_a_low_resolution_image(class_run, tmp
     labelled, unlabelled = (run.log_probs(large, label, small[None]) for label in ("bee", "any"))
     guided = unlabelled + 3 * (labelled - unlabelled)
     np.testing.assert_allclose(np.take_along_axis(guided, large[..., None], -1)[..., 0], guided.max(-1), atol=1e-3)
+
+
+def test_an_encoder_without_cross_attention_is_causal_and_adds_each_vector_to_its_own_square():
+    run = random_run("wavefront", "small_image", cross_attention=False)
+    assert it.check(run).decoding < 2e-3
+    encoder = nnx.clone(run.conditioners["sources"].aligned_encoder)
+    encoder.transformer = lambda x, *_, **__: (x, None)  # what is left reads 3 x 3 small pixels
+    sources = noise(1, (2, 5, 3)).repeat(2, 0)
+    sources[1, 0, 0] ^= 128
+    first, second = run.model.order.on_image(np.moveaxis(encoder(jax.numpy.asarray(sources), None), 1, 2))[..., 0]
+    np.testing.assert_array_equal((first != second).any(0), np.arange(10) < np.full((4, 1), 4))
+    assert len(np.unique(first[0])) == 40

@@ -236,3 +236,10 @@ def test_a_cache_that_cannot_be_locked_is_named_with_the_cure(tmp_path, monkeypa
     monkeypatch.setattr("fcntl.flock", no_locks)
     with pytest.raises(UserError, match=f"{tmp_path}: .*No locks.*\nSet IMAGE_TRANSFORMER_CACHE"):
         cached("source", "stamp", "kind", print)
+
+
+def test_the_built_in_digits_are_upright_and_labelled():
+    digits = opened("builtin:digits").split("all")
+    assert digits.classes == tuple("0123456789") and (np.bincount(digits.labels) == 500).all()
+    ones = pixels(digits)[digits.labels == 1].mean(0)[..., 0]
+    assert ones.shape == (28, 28) and ones[:, 14].mean() > 2 * ones[14].mean()

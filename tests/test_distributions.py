@@ -2,7 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import logistic
+from tiny import noise, random_run
 
 from image_transformer.model.distributions import Logistics
 
@@ -41,3 +43,21 @@ def test_a_quantile_is_the_first_value_whose_cumulative_probability_reaches_the_
 def test_the_last_share_ends_where_the_mass_does():
     mixture = Logistics(*jnp.array([[0.3, -1, 2], [90, 100, 80], [-5, -5, -5]])[..., None])
     assert mixture.quantile(jnp.array([2**-24, 1])).tolist() == [80, 100]
+
+
+def test_beta_nll_weighs_each_values_bits_by_its_predicted_deviation():
+    model, batch = random_run("wavefront", loss_terms="beta_nll").model, {"images": jnp.asarray(noise(2, (4, 10, 3)))}
+    context, tokens, bits = model.forward(batch)
+    points, deviations = np.arange(-2000, 2000, 0.25), []
+    for channel in range(3):
+        mixture = jax.tree.map(
+            lambda x: np.asarray(x, float)[..., None], model.distribution.logistics(context, tokens, channel)
+        )
+        cdf = logistic.cdf(points, mixture.means, np.exp(mixture.log_scales))
+        masses, middles = np.diff((softmax(mixture.logits, 0) * cdf).sum(0)), points[1:] - 0.125
+        deviations.append(np.sqrt(masses @ middles**2 - (masses @ middles) ** 2))
+    weights = model.order.to_images(np.stack(deviations, 2)).clip(1, 48) / 8
+    values = model.objective(batch)
+    assert weights.std() > 0.5
+    np.testing.assert_allclose(values["loss"], (weights * bits).mean((1, 2, 3)), rtol=1e-3)
+    np.testing.assert_allclose(values["metric"], bits.mean((1, 2, 3)), rtol=1e-5)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ANY_TINY, ROOT, fit, noise
+from tiny import ANY_TINY, ROOT, TINY, fit, noise
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
@@ -17,7 +17,11 @@ from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.step import abstract_state, make_step
 
-EXPERIMENTS = sorted((ROOT / "experiments").glob("*.toml"))
+FILES = sorted((ROOT / "experiments").glob("*.toml"))
+CASCADES = [path for path in FILES if isinstance(it.read_config(path), it.CascadeConfig)]
+EXPERIMENTS = [path for path in FILES if path not in CASCADES]
+STAGES = {f"stage{n}": stage.config for n, stage in enumerate(it.read_config("cifar10_cascade_gpu").stages, 1)}
+CONFIGS = {path.stem: it.read_config(path) for path in EXPERIMENTS} | STAGES
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
@@ -31,13 +35,21 @@ def test_it_trains_at_a_tiny_size(path, data, tmp_path):
     assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
 
 
-@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu, key_counts, path):
+@pytest.mark.parametrize("path", CASCADES, ids=lambda path: path.stem)
+def test_a_cascades_last_stage_trains_at_a_tiny_size(path, data, tmp_path):
+    settings = {"data.source": str(data), "data.size": 4, "train.steps": 1, "model.encoder_layers": 1}
+    fit(it.read_config(path, TINY | settings).stages[-1].config, RunFolder(tmp_path))
+    assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu, key_counts, name):
     """Every layer lowers alike, so two stand for all: one local, and one full where there are any."""
-    own = it.read_config(path).model
+    own = CONFIGS[name].model
     fewer = {f"model.{name}": min(getattr(own, name), 2) for name in ("layers", "full_attention_every")}
     encoder_layers = min(getattr(own, "encoder_layers", 0), 1)
-    config = it.read_config(path, fewer | {"model.encoder_layers": encoder_layers, "train.batch_size": 2})
+    fewer |= {"model.encoder_layers": encoder_layers, "train.batch_size": 2}
+    config = it.read_config(None, fewer, CONFIGS[name])
     graph, weights = abstract_image_model(config, (32, 32, 3), "0123456789")
     state = abstract_state(weights, config.train, config.optimizer)
     batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
@@ -47,7 +59,7 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     )
 
     model, program = config.model, str(step.jaxpr)
-    per_layer = 1 + (encoder_layers > 0)
+    per_layer = 1 + (encoder_layers > 0 and model.cross_attention)
     for direction in ("fwd", "bwd"):
         calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
         assert calls == model.layers * per_layer + encoder_layers
@@ -80,4 +92,4 @@ def test_the_headline_models_have_their_sizes(name, millions):
 
 def test_the_index_lists_every_experiment():
     listed = re.findall(r"\]\((\w+\.toml)\)", (ROOT / "experiments/README.md").read_text())
-    assert sorted(listed) == [path.name for path in EXPERIMENTS]
+    assert sorted(listed) == [path.name for path in FILES]

@@ -8,8 +8,8 @@ from flax import nnx
 from tiny import CLASSES, FAMILIES, MIXES, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
+from image_transformer.data.dataset import shrink
 from image_transformer.layers.primitives import Linear
-from image_transformer.model.conditioners import shrink
 from image_transformer.model.image_model import ImageModel, ModelConfig
 from image_transformer.training.step import initial_state, make_step
 from image_transformer.training.weights import split

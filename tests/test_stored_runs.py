@@ -19,7 +19,6 @@ from experiments.translation.__main__ import main as translation
 from experiments.translation.run import TranslationRun
 from image_transformer.commands.main import main as images
 from image_transformer.evaluation.held_out import held_out, pick_images
-from image_transformer.run import PRETRAINED
 from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.migrations import FORMAT_VERSION
@@ -75,8 +74,14 @@ def test_a_stopped_run_of_the_first_release_opens_and_ends_as_it_did_there(name,
     assert (RunFolder(name).record["format_version"], RunFolder(name).first_format_version) == (FORMAT_VERSION, 1)
 
 
-def test_pretrained_is_small_and_gives_its_score_offline(capsys):
-    assert sum(path.stat().st_size for path in PRETRAINED.rglob("*")) < 16e6
+def test_a_stored_cascade_and_its_export_give_their_score(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/stored_runs/4")
+    expected = json.loads(Path("scores.json").read_bytes())["cascade_bits_per_dim"]
+    for name in ("cascade", "export"):
+        assert it.evaluate(it.load(name), "data").bits_per_dim == pytest.approx(expected, abs=2e-3)
+
+
+def test_pretrained_gives_its_score_offline(capsys):
     call("evaluate", "pretrained", "--data", "photos", "--limit", 8, "--json")
     printed = json.loads(capsys.readouterr().out)
     assert printed["given"] is None

@@ -11,20 +11,26 @@ from typing import Any
 import image_transformer as it
 from image_transformer.commands import command_line
 from image_transformer.commands.command_line import AddOption, Command, Parser, figure_path, local_path, with_flags
-from image_transformer.constants import UPSCALING_TEMPERATURE
+from image_transformer.constants import FEATURE_SIDE, FEATURES, QUALITY_SAMPLES, REFERENCE_IMAGES, UPSCALING_TEMPERATURE
 from image_transformer.files import write_whole
 from image_transformer.messages import require, say, show
 from image_transformer.settings import parse_grid, parse_override
 
+PER_STAGE = "0.9,0.8,0.7 gives each stage of a cascade its own"
 
-def base_config(args: argparse.Namespace) -> "it.Config":
-    """The defaults, or those that follow from the --init-from run."""
-    if not args.init_from:
-        return it.Config()
+
+def base_config(args: argparse.Namespace) -> "it.Config | it.CascadeConfig | None":
+    """A stage that is trained alone starts from its stored settings, and a child from what follows from its parent."""
+    from image_transformer.cascade import stored_config
     from image_transformer.run import folder_of
+    from image_transformer.training.folder import RunFolder
     from image_transformer.workflows.experiment import defaults_after
 
-    return defaults_after(folder_of(args.init_from).read_config(it.Config()))
+    if getattr(args, "stage", None) is not None and not args.experiment:
+        require(args.out, "--stage needs the cascade's experiment, or its folder as --out.")
+        if not args.init_from or RunFolder(args.out).is_cascade:
+            return stored_config(RunFolder.existing(args.out))
+    return defaults_after(stored_config(folder_of(args.init_from))) if args.init_from else None
 
 
 def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
@@ -35,20 +41,26 @@ def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
 
 
 def train(args: argparse.Namespace) -> None:
-    config = command_line.config_from(args, base_config(args), {})
     require(args.dry_run or not args.json, "--json goes with --dry-run. A run's figures are in its metrics.jsonl.")
+    require(args.stage is None or args.stage >= 1, f"Stages count from 1, not {args.stage}.")
+    settings = with_flags(dict(map(parse_override, args.set)), args, {"train.seed": args.seed})
+    config = it.read_config(args.experiment, settings, base := base_config(args))
+    if args.stage and args.minutes and args.stage <= len(getattr(config, "stages", ())):  # it gets them all
+        config = it.read_config(args.experiment, settings | {f"stage{args.stage}.train.minutes": args.minutes}, base)
     if args.dry_run:
-        forecast = it.dry_run(config, folder_for(args), args.init_from)
+        forecast = it.dry_run(config, folder_for(args), args.init_from, stage=args.stage)
         show(json.dumps(asdict(forecast)) if args.json else forecast)
     else:
-        it.train(config, folder_for(args), args.init_from, args.profile)
+        it.train(config, folder_for(args), args.init_from, args.profile, stage=args.stage)
 
 
 def sweep(args: argparse.Namespace) -> None:
+    from image_transformer.config import single
     from image_transformer.training.configs import owned_keys
     from image_transformer.workflows.sweeps import sweep_table
 
-    base, seed = base_config(args), {"train.seed": args.seeds[0] if args.seeds else None}
+    base, seed = base_config(args) or it.Config(), {"train.seed": args.seeds[0] if args.seeds else None}
+    single(it.read_config(args.experiment, None, base), "A sweep")
     grid = parse_grid(args.set, lambda settings: owned_keys(base, args.experiment, settings))
     configs = {name: it.read_config(args.experiment, with_flags(own, args, seed), base) for name, own in grid.items()}
     show(sweep_table(it.sweep(configs, folder_for(args, "-sweep"), args.seeds, args.init_from)))
@@ -69,6 +81,21 @@ def sample(args: argparse.Namespace) -> None:
     getattr(sampling, args.name)(args)
 
 
+def quality(args: argparse.Namespace) -> None:
+    from image_transformer.commands import measuring
+
+    measuring.quality(args)
+
+
+def export(args: argparse.Namespace) -> None:
+    from image_transformer.commands.outputs import require_harmless
+
+    run = it.load(args.run, checkpoint=args.checkpoint)
+    require_harmless(args.out, [run.folder])
+    size = sum(path.stat().st_size for path in it.export(run, args.out, args.half).rglob("*") if path.is_file())
+    say(f"Wrote {size / 1e6:.1f} MB to {args.out}, from the {run.checkpoint} checkpoint.")
+
+
 def plot(args: argparse.Namespace) -> None:
     from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots import save_figure
@@ -87,23 +114,32 @@ def human_test(args: argparse.Namespace) -> None:
 
     run = it.load(args.run, checkpoint=args.checkpoint)
     require_harmless(args.out, [run.folder], [args.data])
-    page = human_test_page(run, args.temperature, args.pairs, args.seconds, args.title, args.data, args.seed)
+    temperatures = args.temperature or ([None] if isinstance(run, it.Cascade) else [0.9, 1.0])
+    page = human_test_page(run, temperatures, args.pairs, args.seconds, args.title, args.data, args.seed)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     write_whole(args.out, page)
     say(f"Wrote {args.out} from step {run.step:,}, the {run.checkpoint} checkpoint. Open it in a browser.")
 
 
 def benchmark(args: argparse.Namespace) -> None:
-    config = it.read_config(args.experiment, dict(map(parse_override, args.set)))
     require(min(args.batch_sizes or [1]) >= 1, "A batch size must be at least 1.")
+    from image_transformer.config import single
     from image_transformer.evaluation.benchmark import benchmark
 
+    config = single(it.read_config(args.experiment, dict(map(parse_override, args.set))), "The benchmark")
     line = (
         "{job:8} batch {batch:<5} {images_per_s:9.2f} images/s {seconds:8.3f} s   compiling {compile_seconds:4.1f} s   "
         "peak {peak_memory_mb:6,.0f} MB   {matrix_share:5.1%} utilisation (MFU) of {device}"
     )
     for row in benchmark(config, args.jobs, args.batch_sizes, args.seconds, args.plugin):
         print(json.dumps(row) if args.json else line.format(**row), flush=True)
+
+
+def per_stage(text: str) -> float | list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if "," in text else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor numbers joined by commas") from None
 
 
 def parser() -> Parser:
@@ -124,11 +160,11 @@ def parser() -> Parser:
 
     def on_a_run(name: str, function: Command, summary: str, hosts: bool = True) -> AddOption:
         add = command(name, function, summary, hosts).add_argument
-        add("run", metavar="RUN", help="a run's folder, or pretrained")
+        add("run", metavar="RUN", help="a run's folder, an export, pretrained or pretrained:NAME")
         add("--checkpoint", default="best", help="best on validation (the default), latest or a step")
         return add
 
-    data_help = "photos, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
+    data_help = "photos, builtin:digits, tfds:NAME, a folder of images, an .npz or .npy, or the CIFAR-10 binary release"
     training = command("train", train, "Train a model, or resume. With no arguments, the quickstart.")
     sweeping = command("sweep", sweep, "Train a grid of settings and seeds, and rank them on validation images.")
     for subparser, example in ((training, "model.width=128"), (sweeping, "model.width=64,128")):
@@ -136,6 +172,7 @@ def parser() -> Parser:
         subparser.add_argument("--out", metavar="FOLDER", help="(default: one under runs/)")
         subparser.add_argument("--init-from", metavar="RUN", help="start from this run's model and weights")
     training.add_argument("--seed", type=int, metavar="N")
+    training.add_argument("--stage", type=int, metavar="N", help="of a cascade: train only this one, or train it again")
     add = training.add_mutually_exclusive_group().add_argument
     add("--profile", action="store_true", help="first trace a few steps into RUN/tensorboard")
     add("--dry-run", action="store_true", help="time a few steps, print the run's size, memory and time, and stop")
@@ -166,15 +203,46 @@ def parser() -> Parser:
         add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, .npy, .npz or folder")
         add("-n", type=int, default=count, help=f"images in each row (default: {count})")
         several: Any = "+" if name == "sample" else None
-        usual = UPSCALING_TEMPERATURE if name == "upscale" else 1.0
-        default, meaning = [usual] if several else usual, f"0 is greedy (default: {usual:g})"
-        add("--temperature", type=float, nargs=several, default=default, metavar="T", help=meaning)
+        usual = f"default: {UPSCALING_TEMPERATURE if name == 'upscale' else 1}, or a cascade's own"
+        add("--temperature", type=per_stage, nargs=several, metavar="T", help=f"0 is greedy ({usual}); {PER_STAGE}")
         add("--top-k", type=int, metavar="K", help="sample from the K likeliest values")
         add("--top-p", type=float, metavar="P", help="sample from the likeliest values that make up this share")
         add("--label", nargs=several, help="a class's name or number")
-        add("--guidance", type=float, default=1.0, metavar="G", help="classifier-free; above 1, follow the label more")
+        add(
+            "--guidance",
+            type=per_stage,
+            metavar="G",
+            help=f"classifier-free: above 1, follow the label more; {PER_STAGE}",
+        )
+        if name == "sample":
+            add("--stages", action="store_true", help="of a cascade: show every stage's image, side by side")
         add("--size", type=int, nargs="+", metavar="PIXELS", help="a side, or height and width, other than the run's")
         add("--seed", type=int, default=0, metavar="N")
+
+    summary = "Measure how real samples look. RUN may also be a folder or an array of any model's samples."
+    add = on_a_run("quality", quality, summary, hosts=False)
+    add("--data", help=f"the real images: {data_help} (default: the run's own)")
+    add("-n", type=int, help=f"samples at each setting (default: {QUALITY_SAMPLES}, or all that are stored)")
+    add("--temperature", type=per_stage, nargs="+", default=[None], metavar="T", help=PER_STAGE)
+    add("--guidance", type=per_stage, nargs="+", default=[None], metavar="G", help=PER_STAGE)
+    add("--seed", type=int, default=0, metavar="N")
+    add(
+        "--features", default=FEATURES, metavar="MODEL", help="DINOv2, on the hub or in a folder (default: %(default)s)"
+    )
+    add("--side", type=int, default=FEATURE_SIDE, metavar="PIXELS", help="at which it sees them (default: %(default)s)")
+    add("--reference", type=int, default=REFERENCE_IMAGES, metavar="N", help="training images (default: %(default)s)")
+    add(
+        "--copies",
+        type=local_path,
+        metavar="FILE.png",
+        help="show the samples nearest to training images, beside those",
+    )
+    add("--store", action="store_true", help="of a cascade: keep the setting with the lowest Fréchet distance")
+    add("--json", action="store_true", help="print one JSON object for each setting")
+
+    add = on_a_run("export", export, "Write a run's weights as safetensors, with a model card.", hosts=False)
+    add("--out", type=local_path, required=True, metavar="FOLDER")
+    add("--half", action="store_true", help="round the weights to float16, which halves their size")
 
     add = command("plot", plot, "Plot learning curves against steps and time.", hosts=False).add_argument
     add("runs", nargs="+", metavar="RUN")
@@ -183,7 +251,7 @@ def parser() -> Parser:
     add = on_a_run("human-test", human_test, "Write a web page that asks which picture is real.", hosts=False)
     add("--out", type=local_path, required=True, metavar="FILE.html")
     add("--data", help="whose test split gives the real pictures (default: the run's own)")
-    add("--temperature", type=float, nargs="+", default=[0.9, 1.0], metavar="T", help="(default: 0.9 1)")
+    add("--temperature", type=float, nargs="+", metavar="T", help="(default: 0.9 1, or a cascade's own)")
     add("--pairs", type=int, default=25, metavar="N", help="at each temperature (default: 25)")
     add("--seconds", type=float, default=1.0, help="for which a pair shows (default: 1)")
     add("--title", default="Which picture is real?")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from image_transformer.data.folders import is_run
+from image_transformer.data.folders import BUILT_IN, is_run
 from image_transformer.files import in_a_bucket
 from image_transformer.messages import UserError, require
 from image_transformer.settings import read_toml
@@ -24,8 +24,8 @@ def require_harmless(out: Path, runs: Iterable[RunFolder], data: Iterable[str | 
             require(not linked, f"--out {out} leads out of the run {folder} by a symbolic link. Choose another.")
             require(top not in STORED, f"--out {out} is part of the run {folder}. Choose another.")
     own = {source for run in runs for source in sources_of(run)} | {str(source) for source in data if source}
-    met = [name for name in own - {"photos"} if any(reaches(place, written) for place in real_places(Path(name)))]
-    met += [name for run, name in known_data() if name != "photos" and reaches(Path(name), written) and is_run(run)]
+    met = [name for name in own - {*BUILT_IN} if any(reaches(place, written) for place in real_places(Path(name)))]
+    met += [name for run, name in known_data() if name not in BUILT_IN and reaches(Path(name), written) and is_run(run)]
     if met:
         raise UserError(f"--out {out} would overwrite or add to the data at {min(met)}. Choose one outside it.")
 

@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import combinations
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -12,6 +14,7 @@ from image_transformer.data.source import ImageShape, WatchedFile
 from image_transformer.data.splits import SPLITS, hold_out, listed
 from image_transformer.messages import counted, require, say
 
+AnyArray = TypeVar("AnyArray", bound=Any)  # NumPy's or JAX's
 ALIASES = 5  # how many hashes `aliases_of` gives
 
 
@@ -25,6 +28,17 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+
+
+def area_sums(images: Any, factor: int) -> Any:
+    *counts, height, width, channels = images.shape
+    squares = images.reshape(*counts, height // factor, factor, width // factor, factor, channels)
+    return squares.sum(-4, np.int32).sum(-2)
+
+
+def shrink(images: AnyArray, factor: int) -> AnyArray:
+    """Area down-sampling makes the training pairs of super-resolution: it takes the rounded mean of each square."""
+    return ((2 * area_sums(images, factor) + factor**2) // (2 * factor**2)).astype(np.uint8)
 
 
 def hash_of(pixels: np.ndarray) -> int:
@@ -64,6 +78,7 @@ class Split:
     classes: tuple[str, ...] = ()
     file: WatchedFile | None = None
     patches: bool = False
+    factors: tuple[int, ...] = ()  # by which the images are shrunk in turn, as they are read
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Split":
@@ -77,7 +92,7 @@ class Split:
     def __getitem__(self, indices: np.ndarray | slice) -> dict[str, np.ndarray]:
         if self.file:
             self.file.require_unchanged()
-        return {"images": self.images[self.rows[indices]], "labels": self.labels[indices]}
+        return {"images": reduce(shrink, self.factors, self.images[self.rows[indices]]), "labels": self.labels[indices]}
 
     def subset(self, which: np.ndarray | slice) -> "Split":
         columns = ("rows", "hashes", "labels", "regions", "aliases")
@@ -142,7 +157,7 @@ class Dataset:
 
     @property
     def image_shape(self) -> ImageShape:
-        height, width, channels = self.first.images.shape[1:]
+        height, width, channels = self.first[:0]["images"].shape[1:]
         return height, width, channels
 
     @property

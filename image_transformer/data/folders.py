@@ -8,9 +8,9 @@ from itertools import product
 from pathlib import Path
 
 from image_transformer.data import splits as split_names
-from image_transformer.data.arrays import LABEL_KEYS, find_cifar, read_arrays, read_cifar, read_photos
+from image_transformer.data.arrays import LABEL_KEYS, find_cifar, read_arrays, read_cifar, read_digits, read_photos
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
-from image_transformer.data.source import DataConfig, Item, Source, stamp_of
+from image_transformer.data.source import NOT_INCLUDED, DataConfig, Item, Source, stamp_of
 from image_transformer.data.splits import FILLERS, SPLITS, as_text, exact_splits, listed, split_word, splits_among
 from image_transformer.messages import UserError, require, say
 
@@ -108,6 +108,7 @@ def read_files(name: str, paths: Sequence[Path], labels: Sequence[int], classes:
     return Source(name, stamp, len(paths), nbytes, items, tuple(classes))
 
 
+BUILT_IN = {"photos": read_photos, "builtin:digits": read_digits}
 ARRAY_SUFFIXES = (".npz", ".npy")
 TFDS_FILES = ("dataset_info.json", "features.json")  # in the folder of one prepared data set
 
@@ -120,8 +121,9 @@ def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, dict[st
     """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
     path = Path(config.source).expanduser().resolve()
     name = str(path)
-    if config.source == "photos":
-        name, sources = "photos", read_photos()
+    require(config.source != NOT_INCLUDED, "This run is an export, which does not say where its data is. Give --data.")
+    if config.source in BUILT_IN:
+        name, sources = config.source, BUILT_IN[config.source]()
     elif is_tfds(config.source):
         from image_transformer.data.tfds import read_tfds  # slow to import
 

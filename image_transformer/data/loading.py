@@ -1,5 +1,6 @@
 """From the name of some data to its splits, all of one image shape."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -37,7 +38,15 @@ def open_dataset(
     name, sources = find_sources(config, legacy)
     surveys = {split: survey(source) for split, source in sources.items()}
     shapes = Survey.joined(surveys.values()).shapes
-    recipe = recipe_for(config, name, shape or choose_shape(config, shapes))
+    factor = math.prod(config.shrink or ())
+    height, width, _ = shape = (
+        (factor * shape[0], factor * shape[1], shape[2]) if shape else choose_shape(config, shapes)
+    )
+    require(
+        height % factor == 0 and width % factor == 0,
+        f"The images, {width} x {height}, cannot be shrunk {factor} times. Set a data.size that is a multiple of that.",
+    )
+    recipe = recipe_for(config, name, shape)
     report_changes(name, shapes, recipe)
     levels, given = choose_levels(name, sources, surveys, legacy), {}
     for split, source in sources.items():
@@ -46,7 +55,7 @@ def open_dataset(
         own = replace(recipe, levels=levels[split], bands=bands, aliases=aliases or legacy, legacy=legacy)
         if relit and any(found.white > 255 for found in own.levels.values()):
             own = replace(own, aliases=True, whites=tuple(2**bits - 1 for bits in SENSOR_BITS))
-        given[split] = prepare(source, own)
+        given[split] = replace(prepare(source, own), factors=config.shrink or ())
     return Dataset(name, given, legacy)
 
 

@@ -1,6 +1,7 @@
 """What every reader shares: the [data] table, a split as it is stored, and the cache of what is derived from it."""
 
 import hashlib
+import math
 import os
 import shutil
 import weakref
@@ -8,16 +9,17 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Annotated, BinaryIO, Literal, NamedTuple
 
 import filelock
 import numpy as np
 
 from image_transformer.files import cache_root
 from image_transformer.messages import UserError, require
-from image_transformer.settings import Count, Table
+from image_transformer.settings import Count, Range, Table
 
 ImageShape = tuple[int, int, int]  # height, width, channels
+NOT_INCLUDED = "(not included)"  # an export has this in place of a path
 CACHE_VERSION = 2  # raise it whenever the same source would now give other pixels or hashes
 
 
@@ -29,6 +31,7 @@ class DataConfig(Table):
     channels: int | None = None  # unless set: 1 if every image is grey, and otherwise 3
     fit: Literal["resize", "patches", "celeba"] = "resize"
     patches_per_image: Count = 256  # at most
+    shrink: tuple[Annotated[int, Range(2)], ...] | None = None  # the images are then shrunk by each factor in turn
     # TFDS keeps its data in this folder, and takes splits in its own notation, such as "train[:90%]".
     data_dir: str | None = None
     train_split: str | None = None
@@ -43,7 +46,8 @@ class DataConfig(Table):
 
 def image_shape_of(data: DataConfig) -> ImageShape:
     """Made-up images are like CIFAR-10's, unless the config says otherwise."""
-    return data.size or 32, data.width or data.size or 32, data.channels or 3
+    factor = math.prod(data.shrink or ())
+    return (data.size or 32) // factor, (data.width or data.size or 32) // factor, data.channels or 3
 
 
 class Item(NamedTuple):

@@ -12,7 +12,8 @@ from jax import Array
 from jax.experimental import io_callback
 
 from image_transformer import devices
-from image_transformer.config import Config
+from image_transformer.cascade import Cascade
+from image_transformer.config import CascadeConfig, Config
 from image_transformer.data.source import ImageShape, image_shape_of
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import counted, progress, require
@@ -40,6 +41,7 @@ def check(model: Config | Run | ImageModel, image_shape: ImageShape | None = Non
     A run or a model is checked with its own weights. A config gets random ones, none of them zero, at `image_shape`
     or else at its data's size, 32 x 32 unless set. A failure raises UserError, which says what is wrong and where.
     """
+    require(not isinstance(model, Cascade | CascadeConfig), "Check the stages of a cascade one at a time.")
     random = np.random.default_rng(seed)
     run = in_float32(model, image_shape, random)
     image, ranks = random.integers(0, 256, (1, *run.image_shape), np.uint8), run.order
@@ -129,21 +131,24 @@ class Proof:
         )
 
 
-def prove(run: Run, images: np.ndarray, **given: Any) -> Proof:
+def prove(run: Run | Cascade, images: np.ndarray, **given: Any) -> Proof:
     """The model drives a range coder, and the images must come back from its bytes and the conditioners' inputs.
 
     Decoding never holds a value before its turn, so a model that peeks at the future cannot reach its claim.
+    A cascade codes each stage in turn, given what the stage before has decoded.
     """
-    bits, given = run.bits(images, **given), run.given(run.inputs(images, **given))
-    codec = Codec(run, len(images), given)
-    stream = codec.compress(images)
-    round_trip = np.array_equal(codec.decompress(stream), images)
-
-    size, slack = 8 * len(stream), SLACK_PER_VALUE * images.size + SLACK
-    claim, least = bits.sum(dtype=np.float64), bits.clip(max=CODER_BITS).sum(dtype=np.float64)
-    holds = bool(round_trip and least - slack <= size <= claim + slack)
+    stages, sizes = (run.stages, run.pyramid(images)) if isinstance(run, Cascade) else ([run], [images])
+    size, claim, round_trip, holds = 0, 0.0, True, True
+    for stage, own in zip(stages, sizes, strict=True):
+        bits, codec = stage.bits(own, **given), Codec(stage, len(own), stage.given(stage.inputs(own, **given)))
+        given["sources"] = decoded = codec.decompress(stream := codec.compress(own))
+        least, most = bits.clip(max=CODER_BITS).sum(dtype=np.float64), bits.sum(dtype=np.float64)
+        slack = SLACK_PER_VALUE * own.size + SLACK
+        size, claim = size + 8 * len(stream), claim + float(most)
+        round_trip &= np.array_equal(decoded, own)
+        holds &= bool(round_trip and least - slack <= 8 * len(stream) <= most + slack)
     others = file_bits_per_dim(images, "png"), file_bits_per_dim(images, "webp")
-    return Proof(len(images), float(claim / images.size), size / images.size, *others, round_trip, holds)
+    return Proof(len(images), claim / images.size, size / images.size, *others, round_trip, holds)
 
 
 class Codec:

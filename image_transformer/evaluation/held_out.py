@@ -1,6 +1,7 @@
 """Which real images a run is measured on. Unless asked for, none is one that it was trained on."""
 
 import io
+import math
 from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from image_transformer.cascade import Cascade
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.folders import is_array, is_tfds
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLIT_NAMES, SPLITS, as_text
 from image_transformer.messages import UserError, require, say
-from image_transformer.run import Run, checked_images
+from image_transformer.run import Run
+from image_transformer.sampler import checked_images
 from image_transformer.training.batches import Arrays
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import leave_out
@@ -25,9 +28,17 @@ class HeldOut(NamedTuple):
     title: str  # of the split
     images: Split
 
+    def reshrunk(self, factors: tuple[int, ...] | None) -> "HeldOut":
+        """The same pictures, at the size of another stage of a cascade."""
+        return self._replace(images=replace(self.images, factors=factors or ()))
+
 
 def held_out(
-    run: Run, data: str | Path | None, split: str | None, limit: int | None = None, unconditional: bool = False
+    run: Run | Cascade,
+    data: str | Path | None,
+    split: str | None,
+    limit: int | None = None,
+    unconditional: bool = False,
 ) -> HeldOut:
     """The images to score, with the run's own class numbers."""
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
@@ -38,7 +49,7 @@ def held_out(
     return HeldOut(source, title, labelled_for(run, images.subset(slice(limit)), where, unconditional))
 
 
-def pick_images(run: Run, data: str | Path | None, split: str | None) -> HeldOut:
+def pick_images(run: Run | Cascade, data: str | Path | None, split: str | None) -> HeldOut:
     """The default is the test split, or all of other data that has no splits."""
     config = run.config.data
     if data and str(data) not in (config.source, config.source.rpartition(":")[0]):  # with or without a TFDS version
@@ -118,7 +129,7 @@ def split_title(config: DataConfig, dataset: Dataset, name: str) -> str:
     return f"{name}, carved out" if carved else getattr(config, f"{name}_split", None) or name
 
 
-def labelled_for(run: Run, images: Split, where: str, unconditional: bool) -> Split:
+def labelled_for(run: Run | Cascade, images: Split, where: str, unconditional: bool) -> Split:
     """The images with the run's class numbers. A run that has the label "any" gets that where it lacks the class."""
     if not run.label_names:
         return images
@@ -134,7 +145,7 @@ def labelled_for(run: Run, images: Split, where: str, unconditional: bool) -> Sp
 CHUNK_VALUES = 2**23  # of training images, held at once
 
 
-def examples(run: Run, count: int, data: str | Path | None = None, split: str | None = None) -> Arrays:
+def examples(run: Run | Cascade, count: int, data: str | Path | None = None, split: str | None = None) -> Arrays:
     """This gives at most `count` images spread over a split, with the inputs of the run's conditioners.
 
     They are keywords for its calls, as in `run.bits(**examples)`. The default split is the one that `evaluate` scores.
@@ -145,17 +156,31 @@ def examples(run: Run, count: int, data: str | Path | None = None, split: str | 
 
 
 def nearest_training_images(
-    run: Run, images: np.ndarray, count: int = 3, data: str | Path | None = None
+    run: Run | Cascade, images: np.ndarray, count: int = 3, data: str | Path | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """This finds each image's nearest, [N, count, H, W, C], and their RMS distances in grey levels, [N, count]."""
+    require(count >= 1, f"The number of neighbours must be at least 1, not {count}.")
     training = pick_images(run, data, "train").images
     if not training.among(run.folder.training_hashes()).any():
         say(f"The run was not trained on {data}, so its nearest images say nothing about copying.")
-    wanted = checked_images(images, run.image_shape).reshape(len(images), -1).astype(np.float64)
-    squares, chunk = [], max(CHUNK_VALUES // wanted.shape[1], 1)
-    for start in range(0, len(training), chunk):
-        others = training[start : start + chunk]["images"].reshape(-1, wanted.shape[1]).astype(np.float64)
-        squares.append(np.square(wanted).sum(1)[:, None] - 2 * wanted @ others.T + np.square(others).sum(1))
-    distances = np.sqrt(np.concatenate(squares, 1) / wanted.shape[1])
-    nearest = distances.argsort(1, kind="stable")[:, :count]
-    return training[nearest]["images"], np.take_along_axis(distances, nearest, 1)
+    places, distances = nearest_among(training, checked_images(images, run.image_shape), count)
+    return training[places]["images"], distances
+
+
+def nearest_among(others: Split, images: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of each image's nearest, [N, count], and their RMS distances."""
+
+    def vectors(images: np.ndarray) -> np.ndarray:
+        return images.reshape(len(images), math.prod(images.shape[1:])) - np.float32(128)  # centred, to round less
+
+    wanted, places, squares = vectors(images), np.empty((len(images), 0), int), np.empty((len(images), 0), np.float32)
+    for start in range(0, len(others), chunk := max(CHUNK_VALUES // max(wanted.shape), 1)):
+        own = vectors(others[start : start + chunk]["images"])
+        squares = np.hstack([squares, np.square(own).sum(1) - 2 * (wanted @ own.T)])  # less each image's own square
+        places = np.hstack([places, np.tile(start + np.arange(len(own)), (len(images), 1))])
+        kept = squares.argpartition(min(count, squares.shape[1] - 1), 1)[:, :count]
+        places, squares = np.take_along_axis(places, kept, 1), np.take_along_axis(squares, kept, 1)
+    # Measured directly, a copy's distance is exactly zero.
+    distances = np.stack([np.square(wanted - vectors(others[own]["images"])).mean(1, float) for own in places.T], 1)
+    order = np.lexsort((places, distances))
+    return np.take_along_axis(places, order, 1), np.sqrt(np.take_along_axis(distances, order, 1))

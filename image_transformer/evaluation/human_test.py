@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from image_transformer.cascade import Cascade
 from image_transformer.evaluation.held_out import examples
 from image_transformer.layers.decoding import Sampling
 from image_transformer.messages import require
@@ -18,8 +19,8 @@ from image_transformer.run import Run
 
 
 def human_test_page(
-    run: Run,
-    temperatures: Sequence[float],
+    run: Run | Cascade,
+    temperatures: Sequence[float | None],  # None for a cascade's own
     pairs: int,  # at each temperature
     seconds: float,
     title: str,
@@ -32,7 +33,7 @@ def human_test_page(
     require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
     temperatures = list(dict.fromkeys(temperatures))
     for temperature in temperatures:
-        Sampling(temperature).check()
+        Sampling(temperature or 0).check()
     count, random = pairs * len(temperatures), np.random.default_rng(seed)
     given = examples(run, count, data)
     reals = given.pop("images")
@@ -45,7 +46,7 @@ def human_test_page(
         fakes = run.sample(pairs, temperature, seed=int(random.integers(2**32)), **conditions)
         for real, fake, side in zip(reals[which], fakes, random.integers(2, size=pairs).tolist(), strict=True):
             pair = data_url((fake, real) if side else (real, fake))
-            trials.append({"pair": pair, "real": side, "temperature": temperature})
+            trials.append({"pair": pair, "real": side, "temperature": "stored" if temperature is None else temperature})
     test = {"title": title, "run": run.name, "step": run.step, "seconds": seconds, "trials": trials}
     # With no "<" in it, no text of the user's can end the script element that holds this.
     page = files(__package__).joinpath("human_test.html").read_text(encoding="utf-8")

@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 from tabulate import tabulate
 
+from image_transformer.cascade import Cascade, size_of
 from image_transformer.constants import UPSCALING_TEMPERATURE
-from image_transformer.data.dataset import Split
+from image_transformer.data.dataset import Split, area_sums
 from image_transformer.evaluation.checks import Proof, prove
 from image_transformer.evaluation.held_out import HeldOut, held_out
-from image_transformer.messages import counted, progress, require, require_library
-from image_transformer.model.conditioners import area_sums
+from image_transformer.messages import counted, require, require_library, with_progress
 from image_transformer.pictures import Beside, to_picture
 from image_transformer.run import Run
 from image_transformer.settings import settings_of
@@ -68,6 +68,18 @@ class Upscaling:
 
 
 @dataclass(frozen=True)
+class StageScore:
+    size: str
+    bits_per_dim: float  # counted in the values of the whole image, so that the stages' add up
+    bits_per_own_value: float
+    step: int
+
+    def __str__(self) -> str:
+        own = f"{self.bits_per_own_value:.4f} for each of its own values"
+        return f"{self.size:>9}: {self.bits_per_dim:.4f} bits/dim, which is {own}, at step {self.step:,}"
+
+
+@dataclass(frozen=True)
 class Score:
     bits_per_dim: float
     standard_error: float | None  # of the mean over images; a single picture has none
@@ -81,6 +93,8 @@ class Score:
     upscaling: Upscaling | None = None
     proof: Proof | None = None
     pictures: int | None = None  # that the images were cut from, if they are patches
+    bound: bool = False  # a cascade's score is an upper bound: the sum of its stages'
+    stages: tuple[StageScore, ...] = ()
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
@@ -89,8 +103,9 @@ class Score:
         if self.pictures:
             scored = f"{counted(self.images, 'patch', 'patches')} of {counted(self.pictures, 'picture')}"
         text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {scored}"
-        text += f" ({self.data}, split {self.split}), at step {self.step:,}, the {self.checkpoint} checkpoint"
-        text += ", trained with augmentation" * self.augmented
+        text += f" ({self.data}, split {self.split}), "
+        text += "an upper bound" if self.bound else f"at step {self.step:,}, the {self.checkpoint} checkpoint"
+        text += ", trained with augmentation" * self.augmented + "".join(f"\n{stage}" for stage in self.stages)
         if up := self.upscaling:
             text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
             text += f"\nBicubic on the same: {up.bicubic}"
@@ -98,7 +113,7 @@ class Score:
 
 
 def evaluate(
-    run: Run,
+    run: Run | Cascade,
     data: str | Path | None = None,
     split: str | None = None,
     limit: int | None = None,
@@ -112,6 +127,7 @@ def evaluate(
 
     The default is the test split of the run's own data. Other data is brought to the run's image shape; if it
     has no splits, all of it is scored. Images that the run was trained on are left out, except from "train" and "all".
+    A cascade gives each stage's bits, and their sum, which is an upper bound.
     A super-resolution run also upscales some images at `temperature`. The first `prove_images` are also compressed.
     """
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
@@ -123,7 +139,7 @@ def evaluate(
         require_library("constriction", "constriction", "--prove")
     chosen = held_out(run, data, split, limit, unconditional)
     result, images = score(run, chosen, batch_size), chosen.images
-    if upscales:
+    if upscales and isinstance(run, Run):
         result = replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:], temperature))
     if prove_images:
         first = images[:prove_images]
@@ -131,25 +147,28 @@ def evaluate(
     return result
 
 
-def score(run: Run, chosen: HeldOut, batch_size: int | None = None) -> Score:
+def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) -> Score:
     source, split, images = chosen
-    each = bits_of_each(run, images, batch_size)
+    if isinstance(run, Cascade):
+        owns = [bits_of_each(own, chosen.reshrunk(own.config.data.shrink).images, batch_size) for own in run.stages]
+        shares = [math.prod(own.image_shape) / math.prod(run.image_shape) for own in run.stages]
+        parts = zip(run.stages, shares, np.mean(owns, 1).tolist(), strict=True)
+        each, stages = shares @ np.array(owns), tuple(StageScore(size_of(r), s * b, b, r.step) for r, s, b in parts)
+    else:
+        each, stages = bits_of_each(run, images, batch_size), ()
     what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
     pictures = len(np.unique(images.hashes)) if images.patches else None
-    return Score(float(each.mean()), standard_error(each, images.hashes), *what, pictures=pictures)
+    error = standard_error(each, images.hashes)
+    return Score(float(each.mean()), error, *what, pictures=pictures, bound=bool(stages), stages=stages)
 
 
 def bits_of_each(run: Run, images: Split, batch_size: int | None = None) -> np.ndarray:
     """Each image's bits/dim."""
-    means = []
-    with progress("Scoring", len(images)) as bar:
-        for bits in run.bits_in_batches(images.__getitem__, len(images), batch_size):
-            means.append(bits.mean((1, 2, 3), dtype=np.float64))
-            bar.update(len(bits))
-    return np.concatenate(means)
+    batches = with_progress("Scoring", len(images), run.bits_in_batches(images.__getitem__, len(images), batch_size))
+    return np.concatenate([bits.mean((1, 2, 3), dtype=np.float64) for bits in batches])
 
 
-def given_to(run: Run, images: Split) -> str | None:
+def given_to(run: Run | Cascade, images: Split) -> str | None:
     nouns = [part.noun for keyword, part in run.conditioners.items() if keyword != "labels" or images.classes]
     return " and the ".join(nouns) or None
 
@@ -210,6 +229,7 @@ def compare(
 ) -> Comparison:
     """Score named runs on the same images: by default the validation split, since comparing is choosing."""
     require(runs, "There are no runs to compare.")
+    require(all(isinstance(run, Run) for run in runs.values()), "A cascade's score is only a bound. Compare stages.")
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
     picked = {name: held_out(run, data, split).images for name, run in runs.items()}
     shared = reduce(np.intersect1d, [own.identities for own in picked.values()])  # each leaves out what it has seen

@@ -1,6 +1,7 @@
 """Conditioners: what a model is given besides the earlier pixels, such as the class or a low-resolution image."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import permutations
 from typing import Annotated, Any, ClassVar
 
@@ -11,14 +12,15 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int, Integer, Key
 
+from image_transformer.data.dataset import shrink
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.decoding import Tokens
 from image_transformer.layers.patterns import Layout, StepPositions, rows
 from image_transformer.layers.primitives import DropoutKey, Hidden, linear
 from image_transformer.layers.transformer import Transformer
 from image_transformer.messages import UserError, counted, require
-from image_transformer.model.embeddings import CellValues, Guess, LearnedVectors, PositionEncoding, differences
-from image_transformer.model.orders import AnyArray, Order
+from image_transformer.model.embeddings import GREY, CellValues, Guess, LearnedVectors, PositionEncoding, differences
+from image_transformer.model.orders import Order, Raster
 from image_transformer.settings import Fraction, Part, Range, nearest
 
 Images = Integer[Array, "batch height width channels"]
@@ -145,6 +147,7 @@ class LowResolution(Conditioner, name="small_image"):
     keyword, command = "sources", "upscale"
     upscale_factor: Annotated[int, Range(2)] = 4
     encoder_layers: Annotated[int, Range(0)] = 0
+    cross_attention: bool = True  # without it, the encoder's output is added to the pixels that it lies over
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
         (height, width, channels), factor = order.image_shape, self.upscale_factor
@@ -153,10 +156,12 @@ class LowResolution(Conditioner, name="small_image"):
             f"model.upscale_factor ({factor}) must divide both sides of the images, {width} x {height}.",
         )
         self.shape, direct = (height // factor, width // factor, channels), self.is_direct(config)
-        self.encoder = Encoder(config, self.shape, self.encoder_layers, rngs) if self.encoder_layers else None
+        self.encoder = Encoder(config, self.shape, self.encoder_layers, rngs) if self.cross_attends() else None
         self.surroundings = Surroundings(config, order, factor, rngs) if direct else None
+        aligned = self.encoder_layers and not self.cross_attention
+        self.aligned_encoder = AlignedEncoder(config, order, factor, self.encoder_layers, rngs) if aligned else None
         self.memory_length = len(self.encoder.order) if self.encoder else 0
-        self.encoded_size = 2 * len(AROUND) * height * width * channels * direct
+        self.encoded_size = height * width * (2 * len(AROUND) * channels * direct + config.width * bool(aligned))
 
     @staticmethod
     def is_direct(config: Any) -> bool:
@@ -165,37 +170,40 @@ class LowResolution(Conditioner, name="small_image"):
     @classmethod
     def check(cls, config: Any) -> None:
         require(
-            cls.encoder_layers or cls.is_direct(config),
-            "This embedding sees the low-resolution image only through an encoder. Set model.encoder_layers.",
+            cls.cross_attends() or cls.is_direct(config),
+            "This embedding sees the low-resolution image only through an encoder with cross-attention. "
+            "Set model.encoder_layers, and keep model.cross_attention.",
         )
 
     @classmethod
     def cross_attends(cls) -> bool:
-        return cls.encoder_layers > 0
+        return cls.encoder_layers > 0 and cls.cross_attention
 
     def derive(self, images: Any) -> Any:
         return shrink(images, self.upscale_factor)
 
     def encode(self, given: Images, key: DropoutKey) -> tuple[Array | None, Array | None]:
-        levels = self.surroundings.levels(given) if self.surroundings else None
-        return self.encoder(given, key) if self.encoder else None, levels
+        encoder = self.encoder or self.aligned_encoder
+        return encoder(given, key) if encoder else None, self.surroundings.levels(given) if self.surroundings else None
 
     def memory(self, encoded: Any) -> Hidden | None:
-        return encoded[0]
+        return encoded[0] if self.encoder else None
 
     def __call__(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden | None:
-        return self.surroundings(encoded[1], tokens, guess, positions) if self.surroundings else None
+        if not self.surroundings:
+            return None
+        x = self.surroundings(encoded[1], tokens, guess, positions)
+        return x + at(encoded[0], positions) if self.aligned_encoder else x
 
 
-def area_sums(images: AnyArray, factor: int) -> AnyArray:
-    count, height, width, channels = images.shape
-    squares = images.astype(np.int32).reshape(count, height // factor, factor, width // factor, factor, channels)
-    return squares.sum((2, 4))
+def at(x: Float[Array, "batch length ..."], positions: StepPositions) -> Float[Array, "batch tokens ..."]:
+    return x if positions is None else x[:, positions]
 
 
-def shrink(images: AnyArray, factor: int) -> AnyArray:
-    """Area down-sampling makes the training pairs: it takes the rounded mean of each square."""
-    return ((2 * area_sums(images, factor) + factor**2) // (2 * factor**2)).astype(np.uint8)
+def around(images: Array, centres: np.ndarray) -> Float[Array, "batch centres 9 channels"]:
+    """The 3 x 3 pixels at each centre. The image's edges are repeated."""
+    places = np.clip(centres[:, None] + AROUND, 0, np.array(images.shape[1:3]) - 1)
+    return images[:, places[..., 0], places[..., 1]]
 
 
 class Encoder(nnx.Module):
@@ -214,6 +222,32 @@ class Encoder(nnx.Module):
         return self.transformer(x, self.layout, key=key)[0]
 
 
+class AlignedEncoder(nnx.Module):
+    """This encoder gives a vector for each pixel of the large image, by a sub-pixel convolution (Shi et al. 2016).
+
+    The decoder then need not learn where to look, and has no cross-attention to pay for.
+    """
+
+    def __init__(self, config: Any, order: Order, factor: int, layers: int, rngs: nnx.Rngs) -> None:
+        height, width, channels = order.image_shape
+        self.order = small = Raster((height // factor, width // factor, channels))
+        self.layout = Layout((None,) * layers, small.coordinates, small.neighbours(small.adjacent()))
+        self.project = linear(config, (2 * len(AROUND) + 1) * channels, config.width, rngs)
+        self.positions = PositionEncoding(config, config.positions, small, rngs)
+        self.transformer = Transformer(config, self.layout, rngs)
+        self.to_squares = linear(config, config.width, factor**2 * config.width, rngs, last=True)
+        self.large, self.factor = order, factor
+
+    def __call__(self, sources: Images, key: DropoutKey) -> Float[Array, "batch length features"]:
+        levels = around(sources - GREY, self.order.coordinates)
+        own = levels[:, :, len(AROUND) // 2]
+        contrasts = differences((levels - own[:, :, None]).reshape(*own.shape[:2], -1))
+        x = self.project.of_joined(*contrasts, own / 64) + self.positions(None)
+        squares = self.to_squares(self.transformer(x, self.layout, key=key)[0])
+        grid = squares.reshape(len(x), *self.order.grid, self.factor, self.factor, -1).swapaxes(2, 3)
+        return grid.reshape(len(x), len(self.large), -1).at[:, self.large.cells].get(unique_indices=True)
+
+
 class Surroundings(nnx.Module):
     """The fast recipe shows each pixel the low-resolution image around it, as differences from the embedding's guess.
 
@@ -229,11 +263,6 @@ class Surroundings(nnx.Module):
         """Each token's 3 x 3 pixels of the low-resolution image, then 3 x 3 of its cubic enlargement."""
         small = sources.astype(jnp.float32)
         enlarged = jax.image.resize(small, (len(small), *self.order.image_shape), "cubic")
-
-        def around(images: Array, centres: np.ndarray) -> Array:
-            places = np.clip(centres[:, None] + AROUND, 0, np.array(images.shape[1:3]) - 1)
-            return images[:, places[..., 0], places[..., 1]]
-
         coordinates = self.order.coordinates
         return jnp.concatenate([around(small, coordinates // self.factor), around(enlarged, coordinates)], 2)
 
@@ -242,7 +271,7 @@ class Surroundings(nnx.Module):
         square = np.indices((self.factor, self.factor)).reshape(2, -1).T - within[:, None]  # [tokens, area, 2]
         earlier = rows(self.order.neighbours(square), positions)
         known = earlier[..., None] >= 0
-        levels = levels if positions is None else levels[:, positions]
+        levels = at(levels, positions)
         own = levels[:, :, len(AROUND) // 2]
         needed = (area * own - (tokens[:, earlier] * known).sum(2)) / (area - known.sum(1))
 
@@ -258,21 +287,25 @@ class Augmentation(nnx.Module):
     """
 
     def __init__(self, config: Any) -> None:
-        self.share, self.table = config.augmentation, nnx.Param(jnp.zeros((2 + len(CHANNEL_ORDERS), config.width)))
+        self.share, self.mirror_only = config.augmentation, config.mirror_only
+        self.table = nnx.Param(jnp.zeros((2 + len(CHANNEL_ORDERS), config.width)))
 
     def __call__(self, images: Images, key: Key[Array, " batch"]) -> tuple[Images, Float[Array, "batch features"]]:
-        images, traits = jax.vmap(transform, (0, 0, None))(images, key, self.share)
+        images, traits = jax.vmap(partial(transform, share=self.share, mirror_only=self.mirror_only))(images, key)
         return images, traits @ self.table[...]
 
 
-def transform(image: Array, key: Array, share: float) -> tuple[Array, Array]:
+def transform(image: Array, key: Array, share: float, mirror_only: bool = False) -> tuple[Array, Array]:
     """Perhaps mirror, flip, transpose and recolour one image. The first three make up every quarter turn.
 
     Also gives which were applied, all false for the image as it was.
     """
     (height, width, channels), (chosen, *draws, colours) = image.shape, jax.random.uniform(key, (5,))
-    mirror, flip, transpose = (jnp.array(draws) < 0.5) & (chosen < share) & np.array([True, True, height == width])
-    order = jnp.where((chosen < share) & (channels == 3), (colours * len(CHANNEL_ORDERS)).astype(int), 0)
+    allowed = np.array([True, not mirror_only, height == width and not mirror_only])
+    mirror, flip, transpose = (jnp.array(draws) < 0.5) & (chosen < share) & allowed
+    order = jnp.where(
+        (chosen < share) & (channels == 3 and not mirror_only), (colours * len(CHANNEL_ORDERS)).astype(int), 0
+    )
     image = jnp.where(mirror, image[:, ::-1], image)
     image = jnp.where(flip, image[::-1], image)
     if height == width:

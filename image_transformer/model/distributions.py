@@ -100,6 +100,12 @@ class Logistics(NamedTuple):
         largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
         return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
 
+    def variance(self) -> Array:
+        """The variance before rounding and clipping to the 256 levels."""
+        weights = jax.nn.softmax(self.logits, 0)
+        offsets = self.means - (weights * self.means).sum(0)
+        return (weights * (offsets**2 + (math.pi / self.rates) ** 2 / 3)).sum(0)
+
     def quantile(self, share: Array) -> Array:
         """The first value whose cumulative probability reaches a share, by 30 points of the CDF in place of 256."""
         weights, rates = jax.nn.softmax(self.logits, 0), self.rates

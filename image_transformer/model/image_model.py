@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import jax
@@ -59,6 +60,26 @@ class LossTerm(Part, nnx.Module):
         require(own, f"The loss term {cls.name} does nothing. Give it a __call__ or a metrics method.")
 
 
+class BetaNLL(LossTerm, name="beta_nll"):
+    """Beta-NLL (Seitzer et al. 2022) weighs each value's bits by a power of its predicted variance.
+
+    Plain likelihood spends a small model on predicting smooth areas exactly. This spends it on edges and shapes.
+    A weight does not depend on the value itself, so the true distribution is still the optimum.
+    """
+
+    beta: NonNegative = 0.5
+
+    def __call__(self, model: "ImageModel", outputs: Outputs) -> PerImage:
+        mixtures = partial(cast(Mixture, model.distribution).logistics, outputs.context, outputs.tokens)
+        variances = jnp.stack([mixtures(channel).variance() for channel in range(outputs.tokens.shape[2])], 2)
+        weights = (jax.lax.stop_gradient(variances).clip(1, 48**2) / 8**2) ** self.beta  # in grey levels
+        return ((model.order.to_images(weights) - 1) * outputs.bits).mean((1, 2, 3))
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        require(issubclass(config.part("distribution"), Mixture), "beta_nll needs a mixture as model.distribution.")
+
+
 class ModelConfig(TransformerConfig):
     """The [model] table. Each kind that it chooses brings settings of its own."""
 
@@ -70,6 +91,7 @@ class ModelConfig(TransformerConfig):
     distribution: Annotated[str, Distribution] = "channel_mixture"
     conditioning: Annotated[str | tuple[str, ...], Conditioner] = "none"
     augmentation: NonNegative = 0.0  # the share of training images that are flipped, turned and recoloured at random
+    mirror_only: bool = False  # augmentation then leaves images upright and in their own colours
     loss_terms: Annotated[str | tuple[str, ...], LossTerm] = "none"
 
     def check(self) -> None:

@@ -1,7 +1,7 @@
 """The [train] table, and experiment files: where they are found, and how they are laid over the defaults."""
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,13 +54,21 @@ def read_layers(defaults: Any, experiment: str | Path | None) -> list[Settings]:
     return [upgraded_settings(defaults, file) for file in files]
 
 
-def layered(defaults: AnyConfig, experiment: str | Path | None, overrides: Settings | None = None) -> AnyConfig:
-    """A config is its defaults, then an experiment file, then overrides."""
-    layers = [*read_layers(defaults, experiment), dict(overrides or {})]
+def experiment_layers(defaults: Any, experiment: str | Path | None, overrides: Settings | None) -> list[Settings]:
+    return [*read_layers(defaults, experiment), dict(overrides or {})]
+
+
+def overlaid(defaults: AnyConfig, layers: Sequence[Settings]) -> AnyConfig:
+    """A layer that gives minutes also drops the steps of an earlier one."""
     for layer in layers:
         if "train.minutes" in layer:
             require(layer.setdefault("train.steps") is None, "Give train.steps or train.minutes, not both.")
     return settings.replace(defaults, *layers)
+
+
+def layered(defaults: AnyConfig, experiment: str | Path | None, overrides: Settings | None = None) -> AnyConfig:
+    """A config is its defaults, then an experiment file, then overrides."""
+    return overlaid(defaults, experiment_layers(defaults, experiment, overrides))
 
 
 def owned_keys(defaults: Any, experiment: str | Path | None, overrides: Settings) -> Iterable[str]:

@@ -30,11 +30,13 @@ from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.configs import layered
 from image_transformer.training.migrations import FORMAT_VERSION, added_since, upgraded_record
 from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.safetensors_file import WEIGHTS, ExportedWeights
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
 STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
-RECORD_TYPES = {"steps": int, "init_from": str, "stated": list, "data": dict}
+STORED |= {WEIGHTS}
+RECORD_TYPES = {"steps": int, "init_from": str, "stated": list, "data": dict, "factors": list}
 RECORD_TYPES |= {"data.image_shape": list, "data.classes": list}
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the metadata.
 PLACES = {"data.source", "data.data_dir"}
@@ -47,12 +49,21 @@ def wrongly_typed(record: dict[str, Any]) -> list[str]:
     return [key for key, kind in RECORD_TYPES.items() if key in entries and not isinstance(entries[key], kind)]
 
 
+def new_record() -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "image-transformer": VERSION}
+    return {"format_version": FORMAT_VERSION, "versions": versions | {name: version(name) for name in PACKAGES}}
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = location(path)
         self.record_file, self.config_file = self.path / "run.json", self.path / "config.toml"
         self.absolute_path = self.path if in_a_bucket(path) else self.path.resolve()
-        self.checkpoints = Checkpoints(self.absolute_path / "checkpoints")
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        exported = not in_a_bucket(self.path) and (self.path / WEIGHTS).is_file()
+        return ExportedWeights(self.absolute_path) if exported else Checkpoints(self.absolute_path / "checkpoints")
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
@@ -82,6 +93,11 @@ class RunFolder:
             f"{self.path} has format version {stored}, and this release reads up to {FORMAT_VERSION}. Upgrade it.",
         )
         return record
+
+    @property
+    def is_cascade(self) -> bool:
+        """A cascade's folder has no checkpoints of its own, but a run for each stage."""
+        return self.record_file.is_file() and "factors" in self.record
 
     @property
     def first_format_version(self) -> int:
@@ -127,6 +143,8 @@ class RunFolder:
 
     def training_hashes(self) -> np.ndarray:
         """The hashes of every example that the weights have been trained on, by which scoring leaves those out."""
+        if "stage" in self.record:  # an exported cascade keeps one copy for all its stages
+            return RunFolder.existing(self.absolute_path.parent).training_hashes()
         try:
             hashes = np.lib.format.read_array(io.BytesIO((self.path / TRAINED_ON).read_bytes()))
             require(hashes.dtype == np.uint64 and hashes.ndim == 1, f"it holds {hashes.dtype} {list(hashes.shape)}")
@@ -136,6 +154,10 @@ class RunFolder:
                 "It keeps training examples out of held-out scores. Restore it from a copy."
             ) from error
         return hashes
+
+    def write_hashes(self, hashes: np.ndarray) -> None:
+        np.save(stored := io.BytesIO(), hashes)
+        write_whole(self.path / TRAINED_ON, stored.getvalue())
 
     def choose_checkpoint(self, choice: str | int = "best") -> tuple[int, str]:
         """The step of "best", "latest" or a number, and what to call it. Before any validation, the latest is best."""
@@ -165,7 +187,6 @@ class RunFolder:
 
         A new run gets the hashes of its training examples, and any other files.
         """
-        np.save(stored := io.BytesIO(), hashes)
         same = {key: value for key, value in settings_of(config).items() if key not in PLACES}
         hosts.require_agreement(repr((same, metadata)), "The hosts were given different settings or different data.")
         with ExitStack() as held:
@@ -175,7 +196,7 @@ class RunFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     held.enter_context(lock(self.path))
                     self.require_usable(config, metadata)  # another run may have come before the lock
-                    self.start_or_resume(config, metadata, {TRAINED_ON: stored.getvalue(), **files})
+                    self.start_or_resume(config, metadata, hashes, files)
                     note_data(self.absolute_path, settings_of(config).get("data.source", ""))
             yield
 
@@ -187,6 +208,8 @@ class RunFolder:
             empty or (self.record_file.exists() and "versions" in self.record),
             f"{self.path} holds files but no run. Name a new or empty folder with --out.",
         )
+        require(not self.is_cascade, f"{self.path} holds a cascade, not this run. Use a new --out.")
+        require(empty or "exported" not in self.record, f"{self.path} holds an export, not this run. Use a new --out.")
         # Other files are replaced whole, which does not follow a link.
         for name in () if in_a_bucket(self.path) else (".lock", TRIAL, "checkpoints", "tensorboard"):
             for path in chain([self.path / name], (self.path / name).rglob("*")):
@@ -203,36 +226,36 @@ class RunFolder:
             storable = not isinstance(value, str) or value == value.encode(errors="replace").decode()
             require(storable, f"{key}, {value!a}, is not UTF-8, so no run can store it. Rename the folder.")
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
-            self.require_same(config, metadata)
+            changed = self.differences(config, metadata)
+            require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.")
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
         forgotten = parent and "init_from" not in metadata
         require(not forgotten, f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.")
 
-    def start_or_resume(self, config: Any, metadata: dict[str, Any], files: dict[str, bytes]) -> None:
+    def start_or_resume(self, config: Any, metadata: dict[str, Any], hashes: np.ndarray, files: Any) -> None:
         import tomli_w  # only training needs it
 
         if not (resuming := self.checkpoints.steps()):
-            versions = {"python": platform.python_version(), "image-transformer": VERSION}
-            versions |= {name: version(name) for name in PACKAGES}
             stated = self.record.get("stated", []) if read_metrics(self.path) else sorted(stated_keys(config))
-            self.write_record({"format_version": FORMAT_VERSION, "versions": versions, "stated": stated, **metadata})
+            self.write_record(new_record() | {"stated": stated, **metadata})
+            self.write_hashes(hashes)
             for name, content in files.items():
                 write_whole(self.path / name, content)
         write_whole(self.config_file, tomli_w.dumps(tables_of(config)))
         if resuming and self.record["format_version"] < FORMAT_VERSION:
             self.write_record(upgraded_record(self.record))
 
-    def require_same(self, config: Any, metadata: dict[str, Any]) -> None:
+    def differences(self, config: Any, metadata: dict[str, Any]) -> list[str]:
+        """What keeps the stored run from resuming as this one, in words."""
         record = self.record
         stored = tables_of(self.read_config(type(config)()))
         before = dict(flatten(stored)) | dict(flatten({name: record.get(name) for name in metadata}))
         now = dict(flatten(tables_of(config))) | dict(flatten(metadata))
-        changed = [
+        return [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
             for key in sorted((before.keys() | now.keys()) - PLACES - MEANS)
             if before.get(key) != now.get(key)
         ]
-        require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.")
 
 
 HEARTBEAT_SECONDS = 5.0

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from image_transformer import devices, hosts
-from image_transformer.config import Config
+from image_transformer.cascade import Cascade, stage_folders
+from image_transformer.config import CascadeConfig, Config, read_config
 from image_transformer.data.dataset import RULES, Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig, ImageShape
@@ -26,7 +27,7 @@ from image_transformer.messages import counted, require, say, show
 from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import Beside, contact_sheet, file_bits_per_dim
 from image_transformer.plots import plot_progress
-from image_transformer.run import Run, folder_of, load
+from image_transformer.run import Run, folder_of, is_shipped, load_run, name_of
 from image_transformer.settings import read_toml
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import read_metrics
@@ -36,8 +37,11 @@ from image_transformer.training.trainer import LESS_MEMORY, Job, Trainer
 from image_transformer.training.weights import arithmetic, build, count_parameters, split
 
 
-def defaults_after(parent: Config) -> Config:
+def defaults_after(parent: Any) -> Any:
     """The parent's model, with a tenth of its learning rates: its own would undo what it has learned."""
+    if isinstance(parent, CascadeConfig):
+        stages = tuple(stage._replace(config=defaults_after(stage.config)) for stage in parent.stages)
+        return read_config(None, {"train.minutes": Config().train.minutes}, CascadeConfig(stages))
     rates = {name: rate / 10 for name, rate in parent.optimizer.values.items() if name.endswith("learning_rate")}
     return Config(model=parent.model, optimizer=OptimizerConfig(kind=parent.optimizer.kind, **rates))
 
@@ -75,7 +79,7 @@ def starting_point(folder: RunFolder, init_from: str | Path | None, kind: type[I
         data = folder.record["data"]
         return Start(None, tuple(data["image_shape"]), data["classes"], folder.training_hashes(), begun)
     if init_from:
-        parent = load(init_from, kind)
+        parent = load_run(init_from, kind)
         return Start(parent, parent.image_shape, None, parent.folder.training_hashes(), begun)
     return Start(begun=begun)
 
@@ -108,22 +112,14 @@ def take_weights(model: ImageModel, parent: Run) -> None:
     nnx.update(model, theirs)
 
 
-def train(
-    config: Config,
-    out: str | Path,
-    init_from: str | Path | None = None,
-    profile: bool = False,
-    model: type[ImageModel] = ImageModel,
+def train_run(
+    config: Config, out: str | Path, init_from: str | Path | None, profile: bool, model: type[ImageModel]
 ) -> Run:
-    """Train in the folder `out`, or resume there, starting from another run's weights if one is named.
-
-    `model` may be a subclass of ImageModel.
-    """
     if (folder := RunFolder(out)).finished:
         say(f"To train {out} for longer, use --init-from {out} with a new --out.")
     job, validation = set_up(config, folder, init_from, model)
     job.fit(folder, profile)
-    run = load(Path(out) if out == "pretrained" else out, model)
+    run = load_run(folder.path, model)
     report(run, validation)
     return run
 
@@ -157,9 +153,14 @@ def set_up(
     data |= {"images": {name: len(splits[name]) for name in splits}, **({} if dataset.legacy else {"rules": RULES})}
     metadata = {"model_class": kind.__name__, "data": data}
     if init_from:
-        metadata["init_from"] = "pretrained" if init_from == "pretrained" else str(RunFolder(init_from).absolute_path)
+        metadata["init_from"] = portable_name(init_from)
     hashes = np.union1d(splits["train"].marks, start.hashes)
     return Job(config, model, splits["train"], held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
+
+
+def portable_name(run: str | Path) -> str:
+    """A shipped model goes by its name, so that its children resume wherever the package is installed."""
+    return run if is_shipped(run) else name_of(RunFolder(RunFolder(run).absolute_path))  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -189,11 +190,7 @@ class Forecast:
 
 
 @devices.if_memory_runs_out(LESS_MEMORY)
-def dry_run(
-    config: Config, out: str | Path, init_from: str | Path | None = None, model: type[ImageModel] = ImageModel
-) -> Forecast:
-    """A dry run forecasts `train` by timing a few steps. It is refused where that would be, and writes no run."""
-    job, _ = set_up(config, folder := RunFolder(out), init_from, model)
+def forecast(job: Job, folder: RunFolder) -> Forecast:
     folder.require_usable(config := job.config, dict(job.metadata))
     trainer, batch_size = Trainer(job), config.train.batch_size
     compile_seconds = trainer.compile()
@@ -215,7 +212,7 @@ def dry_run(
     )
 
 
-def report(run: Run, validation: HeldOut) -> None:
+def report(run: Run | Cascade, validation: HeldOut) -> None:
     show(f"Model:   {score(run, validation)}")
     png = file_bits_per_dim(validation.images[:]["images"], "png")
     show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
@@ -223,7 +220,7 @@ def report(run: Run, validation: HeldOut) -> None:
     show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {run.folder.path / 'samples.png'}")
 
 
-def save_pictures(run: Run, validation: Split) -> None:
+def save_pictures(run: Run | Cascade, validation: Split) -> None:
     first_samples(run, validation).save(samples := io.BytesIO(), "png")
     with hosts.together():
         if hosts.is_first():
@@ -236,17 +233,23 @@ def curves_figure(paths: Sequence[str | Path]) -> Figure:
     """The runs may be still training, or have no checkpoint."""
     runs, names = {}, [Path(path).absolute().name for path in paths]
     for path, name in zip(paths, names if len(set(names)) == len(names) else map(str, paths), strict=True):
-        folder = folder_of(path)
-        augmented = read_toml(folder.config_file).get("model.augmentation", 0) > 0
-        runs[name + " (augmented)" * augmented] = read_metrics(folder.path)
+        folders = {name: (whole := folder_of(path))}
+        if whole.is_cascade:
+            folders = {f"{name}, {own.path.name}": own for own in stage_folders(whole) if own.begun} or folders
+        for title, folder in folders.items():
+            augmented = read_toml(folder.config_file).get("model.augmentation", 0) > 0
+            runs[title + " (augmented)" * augmented] = read_metrics(folder.path)
     return plot_progress(runs, Figure(figsize=(10, 3.8), dpi=130, layout="constrained"))
 
 
-def first_samples(run: Run, validation: Split) -> Image.Image:
+def first_samples(run: Run | Cascade, validation: Split) -> Image.Image:
     """A row has one real image's conditioning, or one class. With neither there is one block of samples."""
     if run.conditioners.keys() <= {"labels"}:
         names = run.classes[:10]
-        return contact_sheet(run.sample(4 * len(names) or 16, labels=np.repeat(names, 4) if names else None), names)
+        each = 8 if isinstance(run, Cascade) else 4
+        return contact_sheet(
+            run.sample(each * (len(names) or 4), labels=np.repeat(names, each) if names else None), names
+        )
     truths, given = (examples := validation.spread(4)[:])["images"], run.given(examples)
     repeated: dict[str, Any] = {keyword: array.repeat(4, 0) for keyword, array in given.items()}
     if "sources" not in given:

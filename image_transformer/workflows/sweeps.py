@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
 from urllib.parse import quote
 
 import jax
 from tabulate import tabulate
 
 from image_transformer import devices, hosts
-from image_transformer.config import Config
+from image_transformer.config import Config, single
 from image_transformer.files import location
 from image_transformer.messages import Diverged, require, say
-from image_transformer.run import load
+from image_transformer.run import load_run
 from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
 from image_transformer.workflows.experiment import save_pictures, set_up
@@ -40,13 +41,14 @@ class Trial:
 
 
 def sweep(
-    configs: Mapping[str, Config], out: str | Path, seeds: Sequence[int] = (), init_from: str | Path | None = None
+    configs: Mapping[str, Any], out: str | Path, seeds: Sequence[int] = (), init_from: str | Path | None = None
 ) -> list[Trial]:
     """Train each named config under each seed, in a folder of its own under `out`. The best comes first.
 
     Finished runs are skipped, and a stopped one resumes.
     """
     devices.use_cores()
+    configs = {name: single(config, "A sweep") for name, config in configs.items()}
     require(not RunFolder(out).record_file.exists(), f"{out} is a run. Name a folder for the sweep's runs with --out.")
     seeded = {
         name: [replace(config, {"train.seed": seed}) for seed in dict.fromkeys(seeds or [config.train.seed])]
@@ -62,7 +64,7 @@ def sweep(
                 job, validation = set_up(config, folder, init_from)
                 job.fit(folder)  # of a finished run, this only checks that it is ours
                 if not hosts.from_first((folder.path / "samples.png").exists()):
-                    save_pictures(load(folder.path), validation.images)
+                    save_pictures(load_run(folder.path), validation.images)
                 trial.scores.append(min(folder.checkpoints.scores().values()))
                 trial.ends.append(folder.checkpoints.notes(folder.checkpoints.steps()[-1])["running_means"])
             except Diverged as error:
