@@ -147,18 +147,21 @@ class Cascade(Sampler):
         return Cascade(self.stages[(first := max(fitting, default=1)) :], self.settings[first:], self.folder)
 
     def levels(self, temperature: Level, guidance: Level) -> tuple[list[float], list[float]]:
-        """Each stage's temperature and guidance. Without classes there is nothing to guide by."""
-        count, guides = len(self.stages), bool(self.classes) and self.label_names != self.classes
-        stored = [own.temperature for own in self.settings], [own.guidance if guides else 1 for own in self.settings]
+        """Each stage's temperature and guidance. A stage may have nothing to guide by, as without classes."""
+        count, guides = len(self.stages), [run.model.can_be_guided for run in self.stages]
+        temperatures, weights = np.transpose([(own.temperature, own.guidance) for own in self.settings]).tolist()
 
         def each(given: Level, stored: list[float], noun: str) -> list[float]:
             values = np.array(stored if given is None else given, float)
             require(values.shape in ((), (count,)), f"Give one {noun}, or one for each of the {count} stages.")
             return np.broadcast_to(values, count).tolist()
 
-        weights = each(guidance, stored[1], "guidance")
-        require(guides or {*weights} == {1}, "Guidance needs a run with classes and model.label_dropout.")
-        return each(temperature, stored[0], "temperature"), weights
+        weights = each(guidance, np.where(guides, weights, 1).tolist(), "guidance")
+        needs = "classes and model.label_dropout, or autoguidance"
+        require(
+            all(can or weight == 1 for can, weight in zip(guides, weights, strict=True)), f"Guidance needs {needs}."
+        )
+        return each(temperature, temperatures, "temperature"), weights
 
     def sample_in_batches(self, *arguments: Any, **given: Any) -> Iterator[np.ndarray]:
         return (sizes[-1] for sizes in self.stages_in_batches(*arguments, **given))

@@ -195,8 +195,8 @@ class Run(Sampler, TrainedModel[Config]):
         (sampling := Sampling(temperature, top_k, top_p)).check()
         require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
         require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
-        guides = any(part.guides for part in self.conditioners.values())
-        require(guidance == 1 or guides, "Guidance needs a run with model.label_dropout.")
+        guides = self.model.can_be_guided or self.label_names == ("any",)
+        require(guidance == 1 or guides, "Guidance needs a run with model.label_dropout, or with autoguidance.")
         settings = keep_rows, checked_seed(seed), *sampling_arguments(self.model, sampling, guidance)
         return lambda own: mapped(self._sample, picker(own), len(own["numbers"]), self.sampling_batch_size, *settings)
 

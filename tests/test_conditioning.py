@@ -230,3 +230,21 @@ def test_an_encoder_without_cross_attention_is_causal_and_adds_each_vector_to_it
     first, second = run.model.order.on_image(np.moveaxis(encoder(jax.numpy.asarray(sources), None), 1, 2))[..., 0]
     np.testing.assert_array_equal((first != second).any(0), np.arange(10) < np.full((4, 1), 4))
     assert len(np.unique(first[0])) == 40
+
+
+@pytest.mark.parametrize("conditioning", ["none", ("class", "small_image")])
+def test_autoguidance_also_leads_away_from_the_guide(conditioning):
+    """Greedy samples are the likeliest values under the formula, worked out from forward passes."""
+    dropout = {} if conditioning == "none" else {"label_dropout": 0.1}
+    run = random_run("wavefront", conditioning, loss_terms="autoguidance", guide_width=8, **dropout)
+    guide = it.Run(run.model.loss_terms["autoguidance"].guide, run.config)
+    given = run.given({"images": noise(2, run.image_shape), "labels": np.arange(2)})
+    images = run.sample(2, 0, guidance=3, **given)
+    own, null = run.log_probs(images, **given), run.log_probs(images, **given | {"labels": "any" if given else None})
+    guided = null + 3 * (own - null)
+    gain = (own - guide.log_probs(images, sources=given.get("sources"))).clip(-2, 2)
+    assert ((guided + 0.6 * gain).argmax(-1) == images).mean() > 0.99 > (guided.argmax(-1) == images).mean() + 0.05
+
+    given = run.given({"images": images, "labels": np.arange(2)})
+    values = run.model.objective(jax.tree.map(jax.numpy.asarray, {"images": images, **given}))
+    np.testing.assert_allclose(values["loss"] - values["metric"], guide.bits(images).mean((1, 2, 3)), rtol=1e-3)

@@ -80,6 +80,29 @@ class BetaNLL(LossTerm, name="beta_nll"):
         require(issubclass(config.part("distribution"), Mixture), "beta_nll needs a mixture as model.distribution.")
 
 
+class Autoguidance(LossTerm, name="autoguidance"):
+    """A small model with no class, the guide, trains beside the model. Guidance then also leads away from it.
+
+    What the guide lacks is shape and layout, so this works without classes too (Karras et al. 2024, arXiv:2406.02507).
+    """
+
+    guide_width: Annotated[int, Range(8)] = 32
+    guide_weight: NonNegative = 0.3  # for each unit of guidance above 1
+
+    def __init__(self, config: "ModelConfig", order: Order, rngs: nnx.Rngs) -> None:
+        kinds, width = [kind for kind in config.parts("conditioning") if kind.name != "class"], self.guide_width
+        terms = [kind.name for kind in config.parts("loss_terms") if kind.name == "beta_nll"]
+        small = {"layers": 1, "width": width, "heads": 1, "key_value_heads": None, "feed_forward": 2 * width}
+        small |= {"mixture_width": width // 2, "encoder_layers": int(any(kind.cross_attends() for kind in kinds))}
+        plain = {"macaron": False, "full_attention_every": 0, "dropout": 0, "augmentation": 0}
+        config = config.replace(conditioning=[kind.name for kind in kinds], loss_terms=terms, **plain)
+        own = {name: value for name, value in small.items() if name in config.values}
+        self.guide = ImageModel(config.replace(own), order.image_shape, rngs)
+
+    def __call__(self, model: "ImageModel", outputs: Outputs) -> PerImage:
+        return self.guide.loss({"images": model.order.to_images(outputs.tokens)})
+
+
 class ModelConfig(TransformerConfig):
     """The [model] table. Each kind that it chooses brings settings of its own."""
 
@@ -175,6 +198,15 @@ class ImageModel(nnx.Module):
             guess += self.filter(hidden, neighbours)
         return Context(hidden, guess), cache
 
+    @property
+    def has_null_input(self) -> bool:
+        """Whether classifier-free guidance has anything to compare. Without classes, every label is "any"."""
+        return any(part.guides and getattr(part, "classes", True) for part in self.conditioners.values())
+
+    @property
+    def can_be_guided(self) -> bool:
+        return self.has_null_input or "autoguidance" in self.loss_terms
+
     def given(self, batch: Batch) -> Batch:
         """Each conditioner's input: the batch's own, or else the one that belongs to its images."""
         parts = sorted(self.conditioners.items())
@@ -223,26 +255,51 @@ class ImageDecoder:
 
     def __init__(self, model: ImageModel, batch: Batch, guidance: float | None = None) -> None:
         self.model = model = with_rounded_kernels(model)
-        self.guidance, self.copies = guidance, 1 if guidance is None else 2
+        self.guidance, self.copies = guidance, 2 if guidance is not None and model.has_null_input else 1
         self.passes, self.token_channels = model.order.passes, model.order.token_channels
         given = model.given(batch)
-        if guidance is not None:
+        if self.copies == 2:
             pairs = {name: jnp.stack([x, model.conditioners[name].null(x)], 1) for name, x in given.items()}
             given = {name: pair.reshape(-1, *pair.shape[2:]) for name, pair in pairs.items()}
         self.condition = model.condition(given)
 
-    def empty_cache(self, batch: int) -> list[LayerCache]:
+    def empty_cache(self, batch: int) -> Any:
         return self.model.transformer.empty_cache(self.copies * batch, self.model.layout, self.passes.shape[1])
 
-    def context(self, tokens: Tokens, positions: Array, cache: list[LayerCache]) -> tuple[Context, list[LayerCache]]:
+    def context(self, tokens: Tokens, positions: Array, cache: Any) -> tuple[Any, Any]:
         return self.model.context(tokens.repeat(self.copies, 0), self.condition, positions, cache)
 
-    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+    def own_and_guided(self, context: Context, values: Array, channel: int) -> tuple[Array, Array]:
         log_probs = self.model.distribution.log_probs(context, values.repeat(self.copies, 0), channel)
-        if self.guidance is None:
-            return log_probs
+        if self.copies == 1:
+            return log_probs, log_probs
         conditional, unconditional = log_probs.reshape(len(values), 2, *log_probs.shape[1:]).swapaxes(0, 1)
-        return jax.nn.log_softmax(unconditional + self.guidance * (conditional - unconditional))
+        return conditional, jax.nn.log_softmax(unconditional + self.guidance * (conditional - unconditional))
+
+    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+        return self.own_and_guided(context, values, channel)[1]
+
+
+class AutoguidedDecoder(ImageDecoder):
+    """The guide decodes alongside, with a KV cache of its own."""
+
+    def __init__(self, model: ImageModel, batch: Batch, guidance: Any) -> None:
+        super().__init__(model, batch, guidance)
+        term = model.loss_terms["autoguidance"]
+        self.guide, self.weight = ImageDecoder(term.guide, batch), term.guide_weight * (guidance - 1)
+
+    def empty_cache(self, batch: int) -> Any:
+        return super().empty_cache(batch), self.guide.empty_cache(batch)
+
+    def context(self, tokens: Tokens, positions: Array, cache: Any) -> tuple[Any, Any]:
+        ours, guides = super().context(tokens, positions, cache[0]), self.guide.context(tokens, positions, cache[1])
+        return (ours[0], guides[0]), (ours[1], guides[1])
+
+    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+        own, guided = self.own_and_guided(context[0], values, channel)
+        # Far out in the tails the two models differ without bound, and those values would be all that is drawn.
+        gain = (own - self.guide.channel_log_probs(context[1], values, channel)).clip(-2, 2)
+        return jax.nn.log_softmax(guided + self.weight * gain)
 
 
 class MixtureDecoder(ImageDecoder):
@@ -274,6 +331,7 @@ def sample_images(
     """
     images = batch["images"].astype(jnp.int32)
     kept = model.order.to_tokens(jnp.where(jnp.arange(images.shape[1])[:, None, None] < keep_rows, images, -1))
-    decoder = MixtureDecoder(model, batch) if sampling is None else ImageDecoder(model, batch, guidance)
+    guided = AutoguidedDecoder if guidance is not None and "autoguidance" in model.loss_terms else ImageDecoder
+    decoder = MixtureDecoder(model, batch) if sampling is None else guided(model, batch, guidance)
     tokens = sample(decoder, kept, seed, batch["numbers"], sampling)
     return model.order.to_images(tokens).astype(jnp.uint8)
