@@ -94,7 +94,8 @@ def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside
         headings = [*beside.before, *["sample"] * columns, *beside.after]
         images, columns = grid.reshape(-1, *images.shape[1:]), len(headings)
     rows = -(-len(images) // columns)
-    scale = max(1, min(CELL // max(height, width), SHEET // max(rows * height, columns * width)))
+    side = min(max(height, width), 1.5 * min(height, width))  # or a long image's pixels would be too small to see
+    scale = max(1, min(int(CELL // side), SHEET // max(rows * height, columns * width)))
     down, across = scale * height + GAP, scale * width + GAP
 
     fonts = {label: font_for(label) for label in labels}

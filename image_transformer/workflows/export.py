@@ -15,6 +15,7 @@ from image_transformer.data.splits import SPLITS
 from image_transformer.files import in_a_bucket, replacing, write_whole
 from image_transformer.messages import counted, require
 from image_transformer.run import Run
+from image_transformer.sampler import as_typed
 from image_transformer.settings import flatten, tables_of
 from image_transformer.training.folder import RunFolder, new_record
 from image_transformer.training.safetensors_file import write_weights
@@ -93,7 +94,7 @@ def model_card(run: Run | Cascade, source: str, dtype: type) -> str:
         "Validation bits/dim": [f"{own.folder.checkpoints.scores().get(own.step, np.nan):.3f}" for own in stages],
     }
     if isinstance(run, Cascade):
-        columns["Temperature"], columns["Guidance"] = run.levels(None, None)
+        columns["Temperature"], columns["Guidance"] = ([*map(as_typed, own)] for own in run.levels(None, None))
     kinds = {kind for own in stages for slot in own.config.model.slots() for kind in own.config.model.parts(slot)}
     kinds |= {own.config.optimizer.part("kind") for own in stages}
     foreign = sorted({kind.name for kind in kinds if not kind.__module__.startswith("image_transformer.")})
