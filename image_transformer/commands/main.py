@@ -21,16 +21,19 @@ PER_STAGE = "0.9,0.8,0.7 gives each stage of a cascade its own"
 
 def base_config(args: argparse.Namespace) -> "it.Config | it.CascadeConfig | None":
     """A stage that is trained alone starts from its stored settings, and a child from what follows from its parent."""
+    alone = getattr(args, "stage", None) is not None and not args.experiment
+    if not alone and not args.init_from:
+        return None
     from image_transformer.cascade import stored_config
     from image_transformer.run import folder_of
     from image_transformer.training.folder import RunFolder
     from image_transformer.workflows.experiment import defaults_after
 
-    if getattr(args, "stage", None) is not None and not args.experiment:
+    if alone:
         require(args.out, "--stage needs the cascade's experiment, or its folder as --out.")
         if not args.init_from or RunFolder(args.out).is_cascade:
             return stored_config(RunFolder.existing(args.out))
-    return defaults_after(stored_config(folder_of(args.init_from))) if args.init_from else None
+    return defaults_after(stored_config(folder_of(args.init_from)))
 
 
 def folder_for(args: argparse.Namespace, ending: str = "") -> str | Path:
