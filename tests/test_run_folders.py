@@ -91,6 +91,7 @@ def test_a_record_or_metrics_without_a_key_are_named(copy):
     (copy / "run.json").write_text(json.dumps(record | {"data": None}))
     with pytest.raises(it.UserError, match=r"run\.json is damaged.*'data' is of another type"):
         it.load(copy)
+    (copy / "run.json").write_text(json.dumps(record))
     (copy / "metrics.jsonl").write_text("[]\n")
     with pytest.raises(SystemExit, match=r"metrics\.jsonl is damaged"):
         call("plot", copy, "--out", copy / "curve.png")
