@@ -62,7 +62,7 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     per_layer = 1 + (encoder_layers > 0 and model.cross_attention)
     for direction in ("fwd", "bwd"):
         calls = program.count(f"= dot_product_attention_{direction}_wrapper[")
-        assert calls == model.layers * per_layer + encoder_layers
+        assert calls == model.layers * per_layer + encoder_layers + ("autoguidance" in model.loss_terms)
     assert all(count % 128 != 64 for count in key_counts)
     for traced in (step, draw):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
