@@ -5,7 +5,6 @@ python -m benchmarks.checks NAME --data CIFAR --out DIR
 
 import argparse
 import json
-import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
@@ -25,6 +24,7 @@ from benchmarks.kernels import CACHE_CASES, FULL_CASES, SMALL_CASES, cache_error
 from benchmarks.report import Row
 from benchmarks.workloads import abstract_image_model, owned, workload
 from image_transformer import devices
+from image_transformer.commands.command_line import compile_quickly
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig, image_shape_of
 from image_transformer.evaluation.benchmark import measure
@@ -268,8 +268,7 @@ def check(args: argparse.Namespace) -> None:
         jax.config.update("jax_num_cpu_devices", 1)
         jax.config.update("jax_disable_most_optimizations", True)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        if version("jaxlib").startswith("0.10."):  # its older code generator compiles twice as fast
-            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+        compile_quickly()
         if kind in ("kernels", "causality", "prove"):
             devices.has_bfloat16 = lambda: True
     with redirect_stdout(sys.stderr):

@@ -201,9 +201,9 @@ class Cascade(Sampler):
                 batch["sources"] = sizes[-1]
             return sizes
 
-        # Chunks of nearly one size are padded alike, so each stage compiles once.
-        chunks = -(-len(images) // max(run.sampling_batch_size for run in self.stages))
-        return map(sample, np.array_split(np.arange(len(images)), chunks) if chunks else ())
+        # The last chunk also takes what is left over, since a small one would compile every stage again.
+        count, size = len(images), max(run.sampling_batch_size for run in self.stages)
+        return map(sample, np.split(np.arange(count), range(size, count - size + 1, size)) if count else ())
 
 
 def seed_for(run: Run, seed: int) -> int:

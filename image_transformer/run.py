@@ -185,13 +185,17 @@ class Run(Sampler, TrainedModel[Config]):
             require(keep_rows or keyword in arrays, f"This run samples only when it is given the {part.noun}. {cure}")
         return sampler(arrays)
 
+    def levels(self, temperature: Level, guidance: Level) -> tuple[float, float]:
+        """The temperature and the guidance, each 1 unless it is given."""
+        levels = [1 if level is None else level for level in (temperature, guidance)]
+        require(not any(map(np.ndim, levels)), "Only a cascade takes a temperature or a guidance for each stage.")
+        return tuple(np.array(levels, float).tolist())
+
     def sampler(
         self, keep_rows: int, temperature: Level, top_k: int | None, top_p: float | None, seed: int, guidance: Level
     ) -> Callable[[Arrays], Iterator[np.ndarray]]:
         """With these settings checked, this samples for any arrays, whose "numbers" pick each image's noise."""
-        levels = [1 if level is None else level for level in (temperature, guidance)]
-        require(not any(map(np.ndim, levels)), "Only a cascade takes a temperature or a guidance for each stage.")
-        (temperature, guidance), height = np.array(levels, float).tolist(), self.image_shape[0]
+        (temperature, guidance), height = self.levels(temperature, guidance), self.image_shape[0]
         (sampling := Sampling(temperature, top_k, top_p)).check()
         require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
         require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")

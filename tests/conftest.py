@@ -1,6 +1,5 @@
 import json
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 # The GPU's tests run in processes of their own, with the precision and the optimisations that users get.
@@ -10,8 +9,10 @@ os.environ.setdefault("USERS_ENVIRONMENT", json.dumps(dict(os.environ)))
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-if version("jaxlib").startswith("0.10."):  # its older code generator compiles twice as fast
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+from image_transformer.commands.command_line import compile_quickly
+
+compile_quickly()
 
 import jax
 import jaxtyping

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ from PIL import Image
 from tiny import TINY, call, launch, noise, set_flags
 
 import image_transformer as it
+from image_transformer.commands.command_line import carry_out
+from image_transformer.commands.main import parser
 from image_transformer.pictures import GAP, contact_sheet
 
 
@@ -99,3 +102,21 @@ def test_the_quickstart(tmp_path, monkeypatch, capsys):
     assert "bits/dim on 4 images (photos, split validation)" in printed["Model"]
     assert 2 < float(printed["PNG"].split()[0]) < 10  # a file's header weighs much on 64 pixels
     assert all((tmp_path / printed[name].strip()).is_file() for name in ("Curve", "Samples"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "own", "quick"),
+    [("evaluate RUN", "--a", True), ("train", "--a", False), ("evaluate RUN", "--xla_backend_extra_options=a", False)],
+)
+def test_brief_commands_compile_quickly_and_keep_the_users_flags(arguments, own, quick, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", own)
+    args = parser().parse_args(arguments.split())
+    args.command = lambda _: None
+    carry_out(args)
+    first, *added = os.environ["XLA_FLAGS"].split()
+    assert (first, len(added)) == (own, quick)
+
+
+def test_an_export_opens_without_orbax():
+    code = "import sys, image_transformer as it; it.load('pretrained:fashion'); assert 'orbax.checkpoint' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -80,6 +80,15 @@ def keep_compiled_programs() -> None:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 
 
+def compile_quickly() -> None:
+    """On a CPU, programs then compile in half the time and run up to 4% slower. Call this before JAX starts."""
+    flags, off = os.environ.get("XLA_FLAGS", ""), ("new_fusion_emitters", "loop_unrolling", "slp_vectorizer")
+    if "xla_backend_extra_options" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options=" + ",".join(
+            f"xla_cpu_disable_{x}" for x in off
+        )
+
+
 def collect_garbage_rarely() -> None:
     """Importing and tracing make a million lasting objects. Searching them for cycles is a third of a short command."""
     gc.set_threshold(100_000, 100)
@@ -142,6 +151,8 @@ def carry_out(args: argparse.Namespace) -> None:
 
 def start(args: argparse.Namespace) -> None:
     collect_garbage_rarely()
+    if getattr(args, "brief", False):
+        compile_quickly()
     if "cluster" in args and (args.cluster or (args.coordinator, args.hosts, args.host_index) != (None,) * 3):
         keep_output_for_results()
         it.join_hosts(args.coordinator, args.hosts, args.host_index)

@@ -162,7 +162,9 @@ def parser() -> Parser:
         return subparser
 
     def on_a_run(name: str, function: Command, summary: str, hosts: bool = True) -> AddOption:
-        add = command(name, function, summary, hosts).add_argument
+        subparser = command(name, function, summary, hosts)
+        subparser.set_defaults(brief=True)  # compiling is much of its time, as it is not of training's
+        add = subparser.add_argument
         add("run", metavar="RUN", help="a run's folder, an export, pretrained or pretrained:NAME")
         add("--checkpoint", default="best", help="best on validation (the default), latest or a step")
         return add

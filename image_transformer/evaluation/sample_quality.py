@@ -11,7 +11,7 @@ from jaxtyping import Float
 from tabulate import tabulate
 
 from image_transformer.cascade import Cascade, load
-from image_transformer.constants import FEATURE_SIDE, FEATURES, QUALITY_SAMPLES, REFERENCE_IMAGES, UPSCALING_TEMPERATURE
+from image_transformer.constants import FEATURE_SIDE, FEATURES, QUALITY_SAMPLES, REFERENCE_IMAGES
 from image_transformer.data.dataset import Split
 from image_transformer.data.loading import open_dataset, sizes_in
 from image_transformer.data.source import DataConfig
@@ -243,11 +243,7 @@ def conditions(run: Run | Cascade, validation: Split, count: int) -> tuple[dict[
 
 def levels_of(run: Run | Cascade, temperature: Level, guidance: Level) -> tuple[Level, Level]:
     """The temperature and the guidance as they were given, or else the run's own."""
-    own = (
-        run.levels(None, None)
-        if isinstance(run, Cascade)
-        else (UPSCALING_TEMPERATURE if "sources" in run.conditioners else 1.0, 1.0)
-    )
+    own = run.levels(run.upscaling_temperature if "sources" in run.conditioners else None, None)
     return own[0] if temperature is None else temperature, own[1] if guidance is None else guidance
 
 

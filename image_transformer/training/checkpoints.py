@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from jax import Array
 
 from image_transformer import devices, hosts
@@ -93,6 +92,8 @@ class Checkpoints:
 
     def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         """The items of `like`, with its structure, shapes and shardings, whatever devices and release wrote them."""
+        import orbax.checkpoint as ocp  # slow to import, and an export does without it
+
         notes = self.notes(step)
 
         def read(name: str, like: Any) -> Any:
@@ -131,6 +132,8 @@ class CheckpointWriter:
     """Orbax keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
 
     def __init__(self, directory: Path, items: Iterable[str]) -> None:
+        import orbax.checkpoint as ocp
+
         def score(metrics: dict[str, float]) -> float:
             return metrics.get("validation", math.inf)
 
@@ -151,6 +154,8 @@ class CheckpointWriter:
 
     def save(self, step: int, state: dict[str, Any], notes: Notes, validation: float | None) -> None:
         """This returns once the arrays are copied; the files are written in the background."""
+        import orbax.checkpoint as ocp
+
         metrics = {} if validation is None else {"validation": validation}
         checksums = {name: checksum(item) for name, item in state.items()}
         stored = ocp.args.JsonSave(notes | metrics | {"checksums": checksums, "format_version": FORMAT_VERSION})
@@ -175,6 +180,7 @@ class CheckpointWriter:
 
 def prove_storage(directory: Path, state: dict[str, Any]) -> None:
     """Write a checkpoint of the state into a folder of its own, read it back, and remove it."""
+    import orbax.checkpoint as ocp
 
     def remove() -> None:
         if hosts.is_first() and directory.exists():

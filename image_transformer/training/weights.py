@@ -24,9 +24,22 @@ def build(make: Callable[[nnx.Rngs], Model], seed: int) -> Model:
     return nnx.jit(make)(nnx.Rngs(seed))
 
 
+class OneKey(nnx.RngStream):
+    """Shapes do not depend on the keys, and tracing a new one for each weight is half the time of opening a run."""
+
+    def __call__(self) -> jax.Array:
+        return self.key[...]
+
+
 def abstract_model(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef, Weights]:
     """The model without its weights, and their shapes."""
-    return split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+
+    def make_with_one_key() -> nnx.Module:
+        rngs = nnx.Rngs()
+        rngs.default = OneKey(0, tag="default")
+        return make(rngs)
+
+    return split(nnx.eval_shape(make_with_one_key))
 
 
 def count_parameters(model: nnx.Module) -> int:
