@@ -118,5 +118,5 @@ def test_brief_commands_compile_quickly_and_keep_the_users_flags(arguments, own,
 
 
 def test_an_export_opens_without_orbax():
-    code = "import sys, image_transformer as it; it.load('pretrained:fashion'); assert 'orbax.checkpoint' not in sys.modules"
+    code = "import sys, image_transformer as it; it.load('pretrained:fashion'); assert 'orbax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
