@@ -10,10 +10,12 @@ from flax import nnx
 from tiny import ROOT, TINY, launch, noise, random_run, set_flags
 
 import image_transformer as it
+from benchmarks.communication import bytes_sent
 from benchmarks.workloads import abstract_image_model
 from image_transformer import devices
 from image_transformer.evaluation.benchmark import forward_operations
 from image_transformer.layers.decoding import Sampling
+from image_transformer.training.step import abstract_state, make_step
 
 
 def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
@@ -33,6 +35,19 @@ def test_scoring_and_drawing_need_no_communication_between_devices():
     for function, settings in ((run._bits, ()), (run._sample, (0, 0, Sampling(), None))):
         program = function.func.lower(run.weights, batch, *settings).compile().as_text()
         assert not [word for word in ("all-gather", "all-reduce", "all-to-all") if word in program]
+
+
+def test_a_sharded_state_gathers_each_matrix_once_for_muon():
+    """Gathering weights and scattering gradients send what an all-reduce does, and Muon's gather half as much again."""
+
+    def sent(sharded):
+        config = it.read_config(overrides=TINY | {"train.shard_state": sharded, "train.batch_size": 2})
+        graph, weights = abstract_image_model(config, (4, 6, 3), ())
+        step = make_step(graph, weights, config.train, config.optimizer)
+        state, batch = abstract_state(weights, config.train, config.optimizer), devices.from_hosts({"images": noise(2)})
+        return bytes_sent(step.lower(state, batch, 0, 1).compile().as_text(), jax.device_count()).total()
+
+    assert sent(True) < 1.6 * sent(False)
 
 
 def test_2d_decoding_reads_no_more_of_a_wider_image():

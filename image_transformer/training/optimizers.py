@@ -1,6 +1,7 @@
 """Optimisers, and their learning-rate schedules."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import jax
@@ -86,11 +87,13 @@ def stacks_of(tree: Any) -> dict[str, Array]:
 
 def newton_schulz(matrices: Float[Array, "count rows columns"], dtype: Any) -> Array:
     """Five iterations bring every singular value near 1, for matrices of norm 1 that are no taller than wide."""
-    x = matrices.astype(dtype)
+    # Left to shard these products, XLA would gather the matrices of a sharded state again for each one.
+    whole = partial(jax.lax.with_sharding_constraint, shardings=devices.sharding())
+    x = whole(matrices.astype(dtype))
     for _ in range(5):
         gram = x @ x.mT
         x = (3.4445 * jnp.eye(len(gram[0]), dtype=dtype) - 4.775 * gram + 2.0315 * (gram @ gram)) @ x
-    return x.astype(jnp.float32)
+    return whole(x).astype(jnp.float32)
 
 
 def stacked_muon() -> optax.GradientTransformation:
