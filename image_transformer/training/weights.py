@@ -35,7 +35,7 @@ def abstract_model(make: Callable[[nnx.Rngs], nnx.Module]) -> tuple[nnx.GraphDef
     """The model without its weights, and their shapes."""
 
     def make_with_one_key() -> nnx.Module:
-        rngs = nnx.Rngs()
+        rngs: Any = nnx.Rngs()
         rngs.default = OneKey(0, tag="default")
         return make(rngs)
 
