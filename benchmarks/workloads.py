@@ -50,10 +50,10 @@ def images(path: Path | None, settings: Settings) -> Workload:
     def examples(count: int) -> Arrays:
         numbers = np.arange(count, dtype=np.int32)
         pixels = random.integers(0, 256, (count, *shape), np.uint8)
-        return {"images": pixels, "labels": numbers % len(CLASSES), "numbers": numbers}
+        return {"images": pixels, "labels": numbers % len(CLASSES), "numbers": numbers, "holes": pixels[..., 0] >= 0}
 
     make_model = partial(ImageModel, config.model, shape, classes=CLASSES)
-    sampling = 0, np.uint32(0), *sampling_arguments(nnx.merge(*abstract_model(make_model)), Sampling(), 1)
+    sampling = np.uint32(0), *sampling_arguments(nnx.merge(*abstract_model(make_model)), Sampling(), 1)
     return Workload(config, make_model, examples, sample_images, sampling_batch_size, sampling)
 
 

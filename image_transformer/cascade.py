@@ -16,7 +16,7 @@ from image_transformer.layers.decoding import checked_seed
 from image_transformer.messages import UserError, require
 from image_transformer.model.image_model import ImageModel
 from image_transformer.run import Run, folder_of, load_run, name_of
-from image_transformer.sampler import Labels, Level, Sampler, checked_images
+from image_transformer.sampler import Labels, Level, Sampler, checked_images, holes_in
 from image_transformer.settings import in_section, read_toml, tables_of
 from image_transformer.training.batches import Arrays
 from image_transformer.training.folder import RunFolder
@@ -91,6 +91,8 @@ class Cascade(Sampler):
 
     Each has a stored temperature and guidance, and samples with those unless it is given others.
     """
+
+    tie = "being a cascade"
 
     def __init__(self, stages: Sequence[Run], settings: Sequence[StageSettings], folder: RunFolder) -> None:
         for small, large in pairwise(stages):
@@ -178,6 +180,8 @@ class Cascade(Sampler):
         **given: Any,
     ) -> Iterator[list[np.ndarray]]:
         """A batch has every stage's images, the smallest first."""
+        require(given.pop("mask", None) is None, "A cascade takes no mask. Keep rows, or use pretrained:inpaint.")
+        self.shape_of(images)
         # Guidance does nothing for the label "any", so images that are drawn from nothing take the classes in turn.
         if self.classes and given.get("labels") is None and not keep_rows and "sources" not in self.conditioners:
             given["labels"] = np.arange(len(images)) % len(self.classes)
@@ -190,14 +194,15 @@ class Cascade(Sampler):
         )
         samplers = [
             # A stage's noise must be independent of the noise that made its input.
-            run.sampler(keep_rows * run.image_shape[0] // height, own, top_k, top_p, seed_for(run, seed), weight)
+            run.sampler(own, top_k, top_p, seed_for(run, seed), weight)
             for run, own, weight in zip(self.stages, *self.levels(temperature, guidance), strict=True)
         ]
 
         def sample(numbers: np.ndarray) -> list[np.ndarray]:
             batch, sizes = {name: array[numbers] for name, array in arrays.items()} | {"numbers": numbers}, []
             for sampler, kept in zip(samplers, self.pyramid(batch["images"]), strict=True):
-                sizes.append(np.concatenate(list(sampler(batch | {"images": kept}))))
+                holes = holes_in(kept, keep_rows * kept.shape[1] // height)
+                sizes.append(np.concatenate(list(sampler(batch | {"images": kept, "holes": holes}))))
                 batch["sources"] = sizes[-1]
             return sizes
 

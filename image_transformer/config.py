@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from image_transformer.data.source import DataConfig
 from image_transformer.messages import UserError, require
-from image_transformer.model.image_model import ModelConfig
+from image_transformer.model.image_model import ModelConfig, PatchModelConfig
 from image_transformer.settings import NonNegative, Settings, Table, declared_in, in_section, names_in
 from image_transformer.training.configs import TrainConfig, experiment_layers, overlaid
 from image_transformer.training.optimizers import OptimizerConfig
@@ -23,6 +23,11 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        kind = PatchModelConfig if self.data.fit == "patches" else ModelConfig
+        if type(self.model) in {ModelConfig, PatchModelConfig} - {kind}:
+            object.__setattr__(self, "model", kind(**self.model.stated))
 
 
 class StageSettings(Table):

@@ -115,10 +115,14 @@ def contact_sheet(images: np.ndarray, labels: Sequence[str] = (), beside: Beside
     return sheet
 
 
+def is_one_file(path: Path) -> bool:
+    return path.suffix.lower() in (*SHEETS, *ARRAYS)
+
+
 def require_room(path: Path, shape: tuple[int, ...], labels: Sequence[str]) -> None:
     """Refuse a path that cannot take images of this whole shape, before any is sampled."""
     (count, height, width, _), suffix = shape, path.suffix.lower()
-    is_file = suffix in SHEETS or suffix in ARRAYS
+    is_file = is_one_file(path)
     require(not (path.is_dir() if is_file else path.is_file()), f"{path} is in the way. Choose another --out.")
     require(
         is_file
@@ -149,15 +153,20 @@ def save_images(
     labels: Sequence[str] = (),  # of the rows
     beside: Beside | None = None,  # shown on a sheet only
     classes: np.ndarray | None = None,  # each image's, kept in an .npz only
+    framed: bool = True,  # otherwise the one image is written as it is, in place of a sheet
 ) -> None:
     """Write images as they come, in the form that the path's ending asks for."""
     require_room(path, shape, labels)
-    if (suffix := path.suffix.lower()) not in (*SHEETS, *ARRAYS):
+    suffix = path.suffix.lower()
+    if not is_one_file(path):
         return save_each(path, images, shape[0], labels)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         if suffix in SHEETS:
-            contact_sheet(np.fromiter(images, (np.uint8, shape[1:])), labels, beside).save(partial, **SHEETS[suffix][1])
+            stack = np.fromiter(images, (np.uint8, shape[1:]))
+            (contact_sheet(stack, labels, beside) if framed else to_picture(stack[0])).save(
+                partial, **SHEETS[suffix][1]
+            )
         elif suffix == ".npy":
             with partial.open("wb") as file:
                 write_array(file, images, shape)

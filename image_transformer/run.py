@@ -21,7 +21,8 @@ from image_transformer.layers.decoding import Sampling, checked_seed
 from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
 from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
-from image_transformer.sampler import Labels, Level, Sampler, Sources
+from image_transformer.sampler import Labels, Level, Sampler, Sources, checked_images, holes_in
+from image_transformer.tiles import PIXELS_AT_ONCE, SCORING_SIDE, Tiles, is_local, require_drawable, tie_to_one_size
 from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore
@@ -29,6 +30,7 @@ from image_transformer.training.weights import abstract_model, count_parameters
 
 PRETRAINED = Path(__file__).resolve().parent / "pretrained"
 SHIPPED = {"pretrained" + f":{path.name}" * (path.name != "default"): path for path in sorted(PRETRAINED.iterdir())}
+MOST_WHOLE_PIXELS = 2**22  # a pass over more would take over 50 GB
 Fetch = Callable[[np.ndarray], Arrays]
 
 
@@ -75,6 +77,7 @@ class Run(Sampler, TrainedModel[Config]):
         self.image_shape, self.augmented = self.model.order.image_shape, self.model.augmentation is not None
         self._bits, self._log_probs = self.compiled(type(self.model).bits), self.compiled(type(self.model).log_probs)
         self._sample = self.compiled(sample_images)
+        self.tie = tie_to_one_size(self.model)
         self._attention, self._features = self.compiled(attention_weights), self.compiled(mean_states)
 
     def __repr__(self) -> str:
@@ -104,8 +107,11 @@ class Run(Sampler, TrainedModel[Config]):
 
     def bits(self, images: np.ndarray, labels: Labels = None, sources: Sources = None, **given: Any) -> np.ndarray:
         """The model spends these bits on each value, float32 [N, H, W, C]."""
-        arrays = self.inputs(images, labels=labels, sources=sources, **given)
-        return joined(self.bits_in_batches(picker(arrays), len(images)), len(images), self.image_shape)
+        given |= {"labels": labels, "sources": sources}
+        if not self.takes_tiles(shape := self.shape_of(images)):
+            return joined(self.bits_in_batches(picker(self.inputs(images, **given)), len(images)), len(images), shape)
+        arrays = self.inputs_at(self.tiles.padded(checked_images(images, shape)), False, given)
+        return self.tiles.bits(arrays | self.given(arrays))[:, : shape[0], : shape[1]]
 
     def log_probs(self, images: np.ndarray, labels: Labels = None, sources: Sources = None, **given: Any) -> np.ndarray:
         """Each value has this distribution, float32 [N, H, W, C, 256], in natural logarithms."""
@@ -155,11 +161,20 @@ class Run(Sampler, TrainedModel[Config]):
             f"This run has {config.positions} positions, which tie it to one size. To sample at others, "
             'train with model.positions = "none" and rotary or relative positions.',
         )
-        require(min(height, width) >= 1, f"A picture cannot be {width} x {height}.")
+        require_drawable(height, width)
+        small = height * width <= MOST_WHOLE_PIXELS
+        require(small, f"One whole pass takes up to {MOST_WHOLE_PIXELS:,} pixels, not {width:,} x {height:,}.")
         graph, shapes = abstract_model(lambda rngs: type(self.model)(config, shape, rngs, self.classes))
         fits = jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, self.weights)
         require(fits, "A part of this run has weights that tie it to one size.")
         return Run(nnx.merge(graph, self.weights), self.config, self.folder, self.step, self.checkpoint)
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return Tiles(self.model, self.weights)
+
+    def takes_tiles(self, shape: tuple[int, ...]) -> bool:
+        return shape != self.image_shape or (not self.tie and shape[0] * shape[1] > 2 * SCORING_SIDE**2)
 
     # The same, a batch at a time, for more images than memory holds.
 
@@ -178,12 +193,46 @@ class Run(Sampler, TrainedModel[Config]):
         guidance: Level,
         **given: Any,
     ) -> Iterator[np.ndarray]:
-        sampler = self.sampler(keep_rows, temperature, top_k, top_p, seed, guidance)
-        arrays = self.inputs(images, True, **given) | {"numbers": np.arange(len(images))}
+        mask, shape = given.pop("mask", None), self.shape_of(images)
+        require_drawable(*shape[:2])
+        images, sampler = checked_images(images, shape), self.sampler(temperature, top_k, top_p, seed, guidance)
+        if (known := given.get("known")) is not None and "known" in self.conditioners and mask is None:
+            known = self.conditioners["known"].checked(known, len(images), shape)
+            images, mask = known.clip(0).astype(np.uint8), known[..., 0] < 0
+        holes = holes_in(images, keep_rows, mask)
+        if mask is not None and "known" not in self.conditioners:
+            self.require_exact(holes)
+        if self.takes_tiles(shape):
+            images, holes = self.tiles.padded(images), self.tiles.padded(holes)
+        if "known" in self.conditioners and (keep_rows or mask is not None):
+            given["known"] = np.where(holes[..., None], np.int16(-1), images)
+        arrays = self.inputs_at(images, True, given) | {"numbers": np.arange(len(images)), "holes": holes}
         for keyword, part in self.conditioners.items():
             cure = f"Use {part.command}." if part.command else f"Pass `{keyword}`."
-            require(keep_rows or keyword in arrays, f"This run samples only when it is given the {part.noun}. {cure}")
-        return sampler(arrays)
+            has_it = keep_rows or mask is not None or keyword in arrays
+            require(has_it, f"This run samples only when it is given the {part.noun}. {cure}")
+        return (batch[:, : shape[0], : shape[1]] for batch in sampler(arrays))
+
+    def require_exact(self, holes: np.ndarray) -> None:
+        """Keeping a pixel that comes after a hole would ignore what it says of that hole."""
+        stride = max((part.input_stride for part in self.conditioners.values()), default=0)
+        # A square of a low-resolution image that is wider than the wavefront leans shows a pixel its lower rows.
+        by_rows = is_local(self.config.model) and stride <= getattr(self.config.model, "radius", 0) + 2
+        flat = holes.reshape(len(holes), math.prod(holes.shape[1:]))
+        exact = (flat[:, 1:] >= flat[:, :-1]).all(1) & by_rows
+        if holes.shape[1:] == self.image_shape[:2]:
+            first, last = (np.broadcast_to(rank, holes.shape) for rank in (self.order.min(2), self.order.max(2)))
+            # Pixels of one step do not depend on each other.
+            step = self.model.order.token_channels
+            exact |= (
+                last.max((1, 2), where=~holes, initial=-1) // step
+                <= first.min((1, 2), where=holes, initial=last.size * step) // step
+            )
+        require(
+            exact.all(),
+            f"{self.name} cannot see the kept pixels that come after a hole, so it cannot complete this mask exactly.\n"
+            'Use pretrained:inpaint, or train with model.conditioning = "mask".',
+        )
 
     def levels(self, temperature: Level, guidance: Level) -> tuple[float, float]:
         """The temperature and the guidance, each 1 unless it is given."""
@@ -192,17 +241,25 @@ class Run(Sampler, TrainedModel[Config]):
         return tuple(np.array(levels, float).tolist())
 
     def sampler(
-        self, keep_rows: int, temperature: Level, top_k: int | None, top_p: float | None, seed: int, guidance: Level
+        self, temperature: Level, top_k: int | None, top_p: float | None, seed: int, guidance: Level
     ) -> Callable[[Arrays], Iterator[np.ndarray]]:
-        """With these settings checked, this samples for any arrays, whose "numbers" pick each image's noise."""
-        (temperature, guidance), height = self.levels(temperature, guidance), self.image_shape[0]
+        """With these settings checked, this draws the "holes" of arrays whose "numbers" pick each image's noise."""
+        temperature, guidance = self.levels(temperature, guidance)
         (sampling := Sampling(temperature, top_k, top_p)).check()
-        require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
         require(0 <= guidance < math.inf, f"The guidance must be 0 or more, not {guidance}.")
         guides = self.model.can_be_guided or self.label_names == ("any",)
         require(guidance == 1 or guides, "Guidance needs a run with model.label_dropout, or with autoguidance.")
-        settings = keep_rows, checked_seed(seed), *sampling_arguments(self.model, sampling, guidance)
-        return lambda own: mapped(self._sample, picker(own), len(own["numbers"]), self.sampling_batch_size, *settings)
+        settings = checked_seed(seed), *sampling_arguments(self.model, sampling, guidance)
+
+        def sample(arrays: Arrays) -> Iterator[np.ndarray]:
+            count, *shape = arrays["images"].shape
+            if not self.takes_tiles(tuple(shape)):
+                return mapped(self._sample, picker(arrays), count, self.sampling_batch_size, *settings)
+            size = max(PIXELS_AT_ONCE // (shape[0] * shape[1]), 1)
+            groups = ({name: x[start : start + size] for name, x in arrays.items()} for start in range(0, count, size))
+            return (self.tiles.sample(group | self.given(group), *settings) for group in groups)
+
+        return sample
 
     @cached_property
     def sampling_batch_size(self) -> int:

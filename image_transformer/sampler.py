@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from image_transformer.data.source import ImageShape
+from image_transformer.layers.decoding import checked_seed
 from image_transformer.messages import require
+from image_transformer.tiles import require_drawable
 from image_transformer.training.batches import Arrays, joined
 
-MOST_IMAGES = 10**7  # in one call
+MOST_IMAGES, MOST_AVERAGED = 10**7, 10**4  # in one call
+VALUES_AVERAGED_AT_ONCE = 2**25
 Labels = int | str | Sequence[int | str] | np.ndarray | None
 Sources = np.ndarray | None
 # A temperature or a guidance: None for the run's own, and for a cascade one for all the stages or one for each.
@@ -27,6 +30,7 @@ class Sampler:
     image_shape: ImageShape
     conditioners: dict[str, Any]
     upscaling_temperature: float | None = None
+    tie: str  # what ties it to one size, if anything
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -62,17 +66,23 @@ class Sampler:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
+        average: int = 1,
         **given: Any,
     ) -> np.ndarray:
         """Super-resolution samples one image, uint8 [N, H, W, C], for each low-resolution one."""
         temperature = self.upscaling_temperature if temperature is None else temperature
-        upscaler = self.upscaler_for(np.shape(sources)[1:])
-        return upscaler.sample(len(sources), temperature, top_k, top_p, seed, sources=sources, **given)
+        upscaler, size = self.upscaler_for(np.shape(sources)[1:]), None
+        if (part := upscaler.conditioners.get("sources")) and np.ndim(sources) == 4:
+            size = [part.upscale_factor * side for side in np.shape(sources)[1:3]]
+            takes = not self.tie or np.shape(sources)[1:3] == part.shape[:2]
+            require(takes, f"The sources must be of shape [N, {str(part.shape)[1:-1]}]. {self.tied('upscale')}")
+        blank = upscaler.blank(len(sources), None if self.tie else size)
+        return upscaler.complete(blank, 0, temperature, top_k, top_p, seed, sources=sources, average=average, **given)
 
     def complete(
         self,
         images: np.ndarray,
-        keep_rows: int,
+        keep_rows: int | None = None,
         temperature: Level = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -80,12 +90,40 @@ class Sampler:
         labels: Labels = None,
         sources: Sources = None,
         guidance: Level = None,
+        mask: np.ndarray | None = None,
+        average: int = 1,
         **given: Any,
     ) -> np.ndarray:
-        """Completion keeps each image's top rows and samples the rest. Repeat an image to get several."""
+        """Completion keeps each image's top rows and samples the rest. Repeat an image to get several.
+
+        Or it samples where a `mask`, bool [H, W] or [N, H, W], is true. A result is the mean of `average` samples.
+        """
+        require((keep_rows is None) != (mask is None), "Give either the rows to keep or a mask.")
+        require(1 <= average <= MOST_AVERAGED, f"The average is of 1 to {MOST_AVERAGED:,} samples, not {average}.")
         given |= {"labels": labels, "sources": sources}
-        batches = self.sample_in_batches(images, keep_rows, temperature, top_k, top_p, seed, guidance, **given)
-        return joined(batches, len(images), self.image_shape, np.uint8)
+        if mask is not None:
+            given["mask"] = holes_in(checked_images(images, self.shape_of(images)), 0, mask)
+
+        def draw(images: np.ndarray, seed: int, given: dict[str, Any]) -> np.ndarray:
+            batches = self.sample_in_batches(images, keep_rows or 0, temperature, top_k, top_p, seed, guidance, **given)
+            return joined(batches, len(images), np.shape(images)[1:], np.uint8)
+
+        if average == 1:
+            return draw(images, seed, given)
+        if self.classes and labels is None:  # or the copies of an image would take the classes in turn
+            given["labels"] = self.conditioners["labels"].default(len(images), sampling=True)
+        total, together = (
+            np.zeros(np.shape(images), np.uint32),
+            max(VALUES_AVERAGED_AT_ONCE // max(np.size(images), 1), 1),
+        )
+        for start in range(0, average, together):
+            copies, own_seed = min(together, average - start), np.random.SeedSequence([checked_seed(seed), start])
+            repeated = {
+                name: np.repeat(x, copies, 0) if np.shape(x)[:1] == (len(images),) else x for name, x in given.items()
+            }
+            drawn = draw(np.repeat(images, copies, 0), own_seed.generate_state(1)[0], repeated)
+            total += drawn.reshape(len(images), copies, *total.shape[1:]).sum(1, np.uint32)
+        return ((total + average // 2) // average).astype(np.uint8)
 
     def sample_in_batches(
         self,
@@ -109,22 +147,58 @@ class Sampler:
         """These are the conditioners' inputs that belong to some of a data set's examples, by keyword."""
         raise NotImplementedError
 
-    def blank(self, count: int) -> np.ndarray:
+    def tied(self, instead: str = "photos") -> str:
+        size = f"{self.image_shape[1]} x {self.image_shape[0]}"
+        return f"{self.name} is tied to {size} by {self.tie}. pretrained:{instead} takes a picture at its own size."
+
+    def shape_of(self, images: np.ndarray) -> ImageShape:
+        """The shape that these images must have."""
+        if np.ndim(images) != 4 or (size := np.shape(images)[1:3]) == self.image_shape[:2]:
+            return self.image_shape
+        require(
+            not self.tie,
+            f"This run takes uint8 images of shape [N, {str(self.image_shape)[1:-1]}], not {list(np.shape(images))}. "
+            f"read_images brings files to any size.\n{self.tied()}",
+        )
+        require(min(size) >= 1, f"A picture cannot be {size[1]} x {size[0]}.")
+        return size[0], size[1], self.image_shape[2]
+
+    def blank(self, count: int, size: Sequence[int] | None = None) -> np.ndarray:
         """These images are to be sampled over, and take no memory."""
         require(0 <= count <= MOST_IMAGES, f"One call samples from 0 to {MOST_IMAGES:,} images, not {count:,}.")
-        return np.broadcast_to(np.uint8(0), (count, *self.image_shape))
+        require_drawable(*(size := size or self.image_shape[:2]))
+        return np.broadcast_to(np.uint8(0), (count, *size, self.image_shape[2]))
 
     def inputs(self, images: np.ndarray, sampling: bool = False, /, **given: Any) -> Arrays:
         """A user's arrays, checked, become a batch for the model."""
-        arrays, count = {"images": checked_images(images, self.image_shape)}, len(images)
+        return self.inputs_at(checked_images(images, self.image_shape), sampling, given)
+
+    def inputs_at(self, images: Any, sampling: bool, given: dict[str, Any]) -> Arrays:
+        """The same for images of any size, which have been checked."""
+        arrays, count = {"images": images}, len(images)
         told = " and ".join(f"the {part.noun}" for part in self.conditioners.values()) or "nothing"
         for keyword in given.keys() - self.conditioners.keys():
             require(given[keyword] is None, f"This run takes no {keyword}: it is conditioned on {told}.")
         for keyword, part in self.conditioners.items():
             own = given.get(keyword)
-            array = part.default(count, sampling) if own is None else part.checked(own, count, self.image_shape)
+            array = part.default(count, sampling) if own is None else part.checked(own, count, images.shape[1:])
             arrays |= {} if array is None else {keyword: array}
         return arrays
+
+
+def holes_in(images: np.ndarray, keep_rows: int, mask: Any = None) -> np.ndarray:
+    """The pixels to draw, bool [N, H, W]: those of a mask, or else those below the kept rows."""
+    count, height, width = shape = images.shape[:3]
+    if mask is None:
+        require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
+        mask = np.broadcast_to(np.arange(height)[:, None] >= keep_rows, (height, width))
+    mask = np.asarray(mask)
+    require(
+        mask.dtype == bool and mask.shape in (shape, shape[1:]),
+        f"The mask must be bool of shape {[height, width]} or {[count, height, width]}, true where pixels are to be "
+        f"drawn, not {mask.dtype} of shape {list(mask.shape)}.",
+    )
+    return np.broadcast_to(mask, shape)
 
 
 def as_typed(level: Any) -> str:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import noise, random_run, scores, tiny_config
+from tiny import noise, random_run, scores, tiny_config, to_sample
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model
@@ -38,11 +38,11 @@ class T4:
 def lowered(config, shape):
     """A training step and sampling, as text for CUDA."""
     graph, weights = abstract_image_model(config, shape, ())
-    batch = devices.from_hosts({"images": noise(4, shape), "numbers": np.arange(4)})
+    batch = devices.from_hosts(to_sample(4, shape))
     state = abstract_state(weights, config.train, config.optimizer)
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
     usual = sampling_arguments(nnx.merge(graph, weights), Sampling(), 1)
-    draw = on_devices(graph, sample_images).trace(weights, batch, 0, 0, *usual)
+    draw = on_devices(graph, sample_images).trace(weights, batch, 0, *usual)
     return [traced.lower(lowering_platforms=("cuda",)).as_text() for traced in (step, draw)]
 
 
@@ -101,8 +101,8 @@ def test_no_gradient_is_scattered_in_bfloat16(as_if_on_a_gpu, family, shape, hea
 
 def test_2d_sampling_has_no_loop_of_unknown_length():
     run = random_run("wide_2d", "none")
-    batch = {"images": noise(2, run.image_shape), "numbers": np.arange(2)}
-    program = str(run._sample.func.trace(run.weights, batch, 0, 0, Sampling(), None).jaxpr)
+    batch = to_sample(2, run.image_shape)
+    program = str(run._sample.func.trace(run.weights, batch, 0, Sampling(), None).jaxpr)
     assert program.count("scan[") >= 2
     assert "while[" not in program
 

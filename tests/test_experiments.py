@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ANY_TINY, ROOT, TINY, fit, noise
+from tiny import ANY_TINY, ROOT, TINY, fit, noise, to_sample
 
 import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
@@ -52,11 +52,9 @@ def test_it_lowers_for_cuda_at_full_width_with_cudnn_and_bfloat16(as_if_on_a_gpu
     config = it.read_config(None, fewer, CONFIGS[name])
     graph, weights = abstract_image_model(config, (32, 32, 3), "0123456789")
     state = abstract_state(weights, config.train, config.optimizer)
-    batch = devices.from_hosts({"images": noise(2, (32, 32, 3)), "labels": np.arange(2), "numbers": np.arange(2)})
+    batch = devices.from_hosts(to_sample(2, (32, 32, 3)) | {"labels": np.arange(2)})
     step = make_step(graph, weights, config.train, config.optimizer).trace(state, batch, 0, 1)
-    draw = jax.jit(lambda w: sample_images(nnx.merge(graph, w), batch, 0, 0, Sampling(0.9, 5, 0.9), None)).trace(
-        weights
-    )
+    draw = jax.jit(lambda w: sample_images(nnx.merge(graph, w), batch, 0, Sampling(0.9, 5, 0.9), None)).trace(weights)
 
     model, program = config.model, str(step.jaxpr)
     per_layer = 1 + (encoder_layers > 0 and model.cross_attention)

@@ -133,10 +133,11 @@ def test_a_wavefront_takes_156_passes_and_loses_no_neighbour():
     assert (wavefront.neighbours([(-1, 4), (0, 1)]) == -1).all()  # the same step, and a later one
 
 
+@pytest.mark.parametrize("attention", ["window", "window_2d"])
 @pytest.mark.parametrize("name", ["raster", "wavefront"])
 @pytest.mark.parametrize("shape", [(8, 200, 3), (200, 8, 3), (40, 40, 1), (6, 2, 3)])
-def test_the_window_reaches_its_rows_at_any_width(name, shape):
-    config = ModelConfig(order=name, window_rows=2)
+def test_the_window_reaches_its_rows_at_any_width(name, shape, attention):
+    config = ModelConfig(order=name, attention=attention, window_rows=2)
     model = nnx.eval_shape(lambda: ImageModel(config, shape, nnx.Rngs(0)))
     assert model.layout.patterns[-1].visible(model.order.tokens[2:], model.order.tokens[:-2]).all()
 

@@ -1,11 +1,14 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from tiny import random_run
+from flax import nnx
+from tiny import random_run, tiny_config
 
 import image_transformer as it
 from image_transformer import UserError
 from image_transformer.layers.decoding import Sampling, sample_values
+from image_transformer.model.distributions import Logistics
 
 PROBABILITIES = np.array([0.1, 0.4, 0, 0.2, 0.1, 0.2])
 
@@ -40,8 +43,30 @@ def test_frequencies_match_the_shaped_distribution(sampling, weights):
 def test_greedy_takes_each_values_mode():
     run = random_run("wavefront")
     images = run.sample(2, temperature=0)
-    np.testing.assert_array_equal(run.log_probs(images).argmax(-1), images)
+    modes = run.log_probs(images)[..., 1:-1].argmax(-1) + 1
+    assert np.array_equal(modes[inside := (images > 0) & (images < 255)], images[inside])
+    assert inside.mean() > 0.9
     np.testing.assert_array_equal(run.sample(2, top_k=1, seed=5), images)
+
+
+@pytest.mark.parametrize(("mean", "scale", "likeliest"), [(200, 30, 200), (40, 20, 40), (290, 20, 255), (0, 0.1, 0)])
+def test_a_tail_makes_an_end_the_likeliest_value_only_if_most_of_the_mass_is_in_it(mean, scale, likeliest):
+    mixture = Logistics(jnp.zeros((1, 1)), jnp.full((1, 1), float(mean)), jnp.log(jnp.full((1, 1), scale)))
+    log_probs = mixture.log_mass(jnp.arange(256))
+    assert log_probs.argmax() in (0, 255)
+    assert (log_probs + mixture.ends_without_tails()[0]).argmax() == likeliest
+
+
+def test_greedy_does_not_turn_an_unsure_model_black_or_white():
+    model = nnx.clone(random_run("photos").model)
+    nnx.update(model, jax.tree.map(jnp.zeros_like, nnx.state(model)))
+    for network in model.distribution.channels:  # every scale is then e^3 times as wide
+        network.first.bias[...] = jnp.ones_like(network.first.bias[...])
+        network.output.kernel[...] = network.output.kernel[...].at[:, 4:6].set(0.9)
+    run = it.Run(model, tiny_config("photos"))
+    grey = run.sample(1, temperature=0)
+    assert np.isin(run.log_probs(grey).argmax(-1), (0, 255)).all()
+    assert np.abs(grey - 127.5).max() < 2
 
 
 def test_a_sample_depends_on_its_seed_and_number_alone(monkeypatch):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tiny import ROOT, TINY, launch, noise, random_run, set_flags
+from tiny import ROOT, TINY, launch, noise, random_run, set_flags, to_sample
 
 import image_transformer as it
 from benchmarks.communication import bytes_sent
@@ -31,8 +31,8 @@ def test_other_counts_temperatures_and_seeds_compile_nothing_new(caplog):
 
 def test_scoring_and_drawing_need_no_communication_between_devices():
     run = random_run("wavefront", "small_image")
-    batch = devices.from_hosts({"images": noise(4, run.image_shape), "numbers": np.arange(4)})
-    for function, settings in ((run._bits, ()), (run._sample, (0, 0, Sampling(), None))):
+    batch = devices.from_hosts(to_sample(4, run.image_shape))
+    for function, settings in ((run._bits, ()), (run._sample, (0, Sampling(), None))):
         program = function.func.lower(run.weights, batch, *settings).compile().as_text()
         assert not [word for word in ("all-gather", "all-reduce", "all-to-all") if word in program]
 

@@ -52,6 +52,8 @@ MIXES = {
     "blocks_of_8": (PAPER | ONE_D | DMOL | {"block_length": 8, "layers": 2, "full_attention_every": 2}, (5, 7, 1)),
     "wide_2d": (PAPER | TWO_D | DMOL | {"layers": 2, "full_attention_every": 2}, (7, 50, 1)),
     "fast_2d": (TWO_D | {"radius": 2, "relative_distance": 3, "key_value_heads": 1}, (7, 9, 1)),
+    "photos": ({"positions": "none"}, (6, 6, 3)),
+    "window_of_rows": ({"attention": "window"}, (4, 7, 1)),
     "wavefront_1d_dmol": ({"attention": "blocks_1d", "distribution": "dmol"}, (5, 7, 3)),
 }
 CLASSES = ("ant", "bee", "café")
@@ -92,6 +94,11 @@ def conditions(run, count, seed=0):
 
 def noise(count, shape=SHAPE, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, *shape), np.uint8)
+
+
+def to_sample(count, shape):
+    """A batch for `sample_images`, of which nothing is kept."""
+    return {"images": noise(count, shape), "numbers": np.arange(count), "holes": np.ones((count, *shape[:2]), bool)}
 
 
 def write_splits(folder, **counts):

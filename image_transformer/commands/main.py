@@ -71,10 +71,15 @@ def sweep(args: argparse.Namespace) -> None:
 
 def evaluate(args: argparse.Namespace) -> None:
     options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
-    score = it.evaluate(it.load(args.run, checkpoint=args.checkpoint), *options, args.unconditional, args.prove)
+    run = it.load(args.run, checkpoint=args.checkpoint)
+    if args.maps:
+        from image_transformer.commands.outputs import require_harmless
+
+        require_harmless(args.maps, [run.folder], [args.data])
+    score = it.evaluate(run, *options, args.unconditional, args.prove, args.native, args.maps)
     fields = asdict(score)
-    proof = fields.pop("proof") or {}
-    show(json.dumps(fields | proof) if args.json else score)
+    more = (fields.pop("proof") or {}) | (fields.pop("native") or {})
+    show(json.dumps(fields | more) if args.json else score)
     require(not score.proof or score.proof.proof_holds, "The proof fails, so this model's scores cannot be trusted.")
 
 
@@ -189,24 +194,31 @@ def parser() -> Parser:
     add("--split", help="train, validation, test (the default), TFDS notation, or all of data without splits")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
+    add("--native", action="store_true", help="score each picture whole, at its own size, beside PNG and WebP")
+    add("--maps", type=local_path, metavar="FOLDER", help="with --native: write a map of each picture's bits")
     add("--unconditional", action="store_true", help="give a class-conditional run the label any")
     add("--prove", type=int, metavar="N", help="also compress the first N images, and restore them from the bytes")
     add("--upscale-images", type=int, default=256, metavar="N", help="for PSNR, SSIM and consistency (default: 256)")
     add("--temperature", type=float, default=UPSCALING_TEMPERATURE, metavar="T", help="of that (default: %(default)s)")
     add("--json", action="store_true", help="print one JSON object")
 
-    for name, count, summary in (
-        ("sample", 16, "Sample images: a row for each class and temperature."),
-        ("complete", 4, "Sample the rest of pictures, keeping their top rows."),
-        ("upscale", 4, "Enlarge low-resolution pictures with a super-resolution run."),
+    for name, summary in (
+        ("sample", "Sample images: a row for each class and temperature."),
+        ("complete", "Sample part of each picture: all below some rows, or where a mask is white."),
+        ("upscale", "Enlarge pictures with a super-resolution run."),
     ):
         add = on_a_run(name, sample, summary)
-        if name != "sample":
+        if name == "sample":
+            add("-n", type=int, default=16, help="images in each row (default: 16)")
+        else:
             add("images", nargs="+", metavar="IMAGE", help="a picture, or anything that train's --data takes")
+            add("-n", type=int, help="results for each (default: 1 for pictures that keep their size, and otherwise 4)")
+            add("--average", type=int, default=1, metavar="N", help="make each result the mean of N samples")
         if name == "complete":
-            add("--keep-rows", type=int, required=True, metavar="N", help="of the picture at the model's size")
-        add("--out", type=local_path, required=True, metavar="PATH", help="a .png sheet, .npy, .npz or folder")
-        add("-n", type=int, default=count, help=f"images in each row (default: {count})")
+            either = commands.choices[name].add_mutually_exclusive_group(required=True).add_argument
+            either("--keep-rows", type=int, metavar="N", help="from the top")
+            either("--mask", metavar="MASK.png", help="of the pictures' size, and white where pixels are to be drawn")
+        add("--out", type=local_path, required=True, metavar="PATH", help="a .png, .npy, .npz or folder")
         several: Any = "+" if name == "sample" else None
         usual = f"default: {UPSCALING_TEMPERATURE if name == 'upscale' else 1}, or a cascade's own"
         add("--temperature", type=per_stage, nargs=several, metavar="T", help=f"0 is greedy ({usual}); {PER_STAGE}")

@@ -1,10 +1,10 @@
 """The commands that sample: sample, complete and upscale."""
 
 from argparse import Namespace
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import Any
 
 import jax
@@ -14,25 +14,28 @@ import image_transformer as it
 from image_transformer import hosts
 from image_transformer.cascade import Cascade, load
 from image_transformer.commands.outputs import require_harmless
-from image_transformer.data.loading import read_images, sizes_in
+from image_transformer.data.loading import read_images, read_whole, sizes_in
 from image_transformer.data.source import ImageShape
 from image_transformer.evaluation.scores import beside_bicubic
 from image_transformer.messages import UserError, counted, require, say, with_progress
 from image_transformer.model.conditioners import Conditioner
-from image_transformer.pictures import Beside, save_images
+from image_transformer.pictures import Beside, is_one_file, save_images
 from image_transformer.run import Run, folder_of
-from image_transformer.sampler import as_typed
+from image_transformer.sampler import Level, as_typed, holes_in
+from image_transformer.tiles import PIXELS_AT_ONCE, require_drawable
 
 
 def sample(args: Namespace) -> None:
     """The sheet has a row for each label at each temperature."""
-    run = load_for(args)
+    run = load_for(args, resize=False)
+    size = size_of(args) if not run.tie else None  # tiles need no model of the whole size
+    run = run.resized(*size_of(args)) if args.size and run.tie else run
     chosen = list(args.label or range(len(run.classes)))
     numbers = labels_for(run, chosen, len(chosen)) if chosen else None
-    images = run.blank(args.n * max(len(chosen), 1))
+    images = run.blank(args.n * max(len(chosen), 1), size)
     labels = None if numbers is None else numbers.repeat(args.n)
     given = from_real_images(run, args.n, len(images)) | {"labels": labels}
-    levels, shape = args.temperature or [None], run.image_shape
+    levels, shape = args.temperature or [None], images.shape[1:]
     draw: Any = run.sample_in_batches
     if args.stages:
         if not isinstance(run, Cascade):
@@ -58,13 +61,20 @@ def options(args: Namespace) -> tuple[Any, Any, int, Any]:
 
 
 def complete(args: Namespace) -> None:
-    run = load_for(args)
-    pictures = np.concatenate([read_at(name, run.image_shape) for name in args.images])
-    labels = labels_for(run, args.label, len(pictures) * args.n)
-    images = pictures.repeat(args.n, 0)
-    batches = run.sample_in_batches(images, args.keep_rows, args.temperature, *options(args), labels=labels)
-    kept = pictures.copy()
-    kept[:, args.keep_rows :] = 128
+    run, mask = load_for(args), read_mask(args.mask) if args.mask else None
+    if mask is not None and not args.size:
+        for name, (height, width) in ((own, size) for own in args.images for size in sizes_in(own)):
+            sizes = f"{name} is {width} x {height}, and the mask {mask.shape[1]} x {mask.shape[0]}"
+            require((height, width) == mask.shape, f"{sizes}. They must have one size.")
+        require(not run.tie or mask.shape == run.image_shape[:2], run.tied("inpaint"))
+    if keeps_size(args, run) or (mask is not None and not run.tie and not args.size):
+        return at_own_size(args, run, partial(run.complete, keep_rows=args.keep_rows, mask=mask), 1)
+    if run.tie and not args.size and any(sizes_in(name).keys() != {run.image_shape[:2]} for name in args.images):
+        say(run.tied())
+    pictures, count = np.concatenate([read_at(name, run.image_shape) for name in args.images]), args.n or 4
+    images, labels = pictures.repeat(count, 0), labels_for(run, args.label, len(pictures) * count)
+    batches = drawn(args, run, images, args.keep_rows, args.temperature, labels=labels, mask=mask)
+    kept = np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), pictures)
     before = {"kept": kept}
     for part in filter(is_derived, run.conditioners.values()):
         say(f"This run is also given the {part.noun}, which is made from the whole picture.")
@@ -78,29 +88,94 @@ def upscale(args: Namespace) -> None:
     if isinstance(run, Cascade):  # the smallest picture decides where it starts, and a truth passes all the stages
         sizes = [size for name in args.images for size in sizes_in(name) if not is_truth(size, run)]
         run = run.upscaler_for(min(sizes, key=min, default=(0, 0)))
-    require("sources" in run.conditioners, f"{args.run} is not a super-resolution model.")
+    require("sources" in run.conditioners, f"{args.run} is not a super-resolution model, as pretrained:upscale is.")
+    if keeps_size(args, run):
+        return at_own_size(args, run, run.upscale, run.conditioners["sources"].upscale_factor)
+    usual = {run.conditioners["sources"].shape[:2], run.image_shape[:2]}
+    if run.tie and not args.size and any(sizes_in(name).keys() - usual for name in args.images):
+        say(run.tied("upscale"))
     small_images, known = zip(*(source_and_truth(name, run) for name in args.images), strict=True)
     factor = run.image_shape[0] // (sources := np.concatenate(small_images)).shape[1]
     blanks = [np.full((len(small), *run.image_shape), 255, np.uint8) for small in small_images]
     truths = np.concatenate([blank if truth is None else truth for truth, blank in zip(known, blanks, strict=True)])
     beside = beside_bicubic(sources, factor, truths if any(truth is not None for truth in known) else None)
-    temperature, count = (
-        run.upscaling_temperature if args.temperature is None else args.temperature,
-        len(sources) * args.n,
+    each = args.n or 4
+    labels = labels_for(run, args.label, count := len(sources) * each)
+    given = from_real_images(run, each, count) | {"labels": labels, "sources": sources.repeat(each, 0)}
+    temperature = run.upscaling_temperature if args.temperature is None else args.temperature
+    write(
+        args,
+        run,
+        drawn(args, run, run.blank(count), 0, temperature, **given),
+        count,
+        [""] * len(sources),
+        beside,
+        labels,
     )
-    labels = labels_for(run, args.label, count)
-    given: Any = from_real_images(run, args.n, count) | {"labels": labels, "sources": sources.repeat(args.n, 0)}
-    batches = run.sample_in_batches(run.blank(count), 0, temperature, *options(args), **given)
-    write(args, run, batches, count, [""] * len(sources), beside, labels)
 
 
-def load_for(args: Namespace) -> Run | Cascade:
-    require(args.n >= 1, f"-n must be at least 1, not {args.n}.")
-    require_harmless(args.out, [folder_of(args.run)], getattr(args, "images", ()))
+def drawn(
+    args: Namespace, run: Run | Cascade, images: np.ndarray, keep_rows: Any, level: Level, **given: Any
+) -> Iterable:
+    if args.average == 1:
+        return run.sample_in_batches(images, keep_rows or 0, level, *options(args), **given)
+    return [
+        run.complete(
+            images, keep_rows, level, *options(args)[:3], guidance=args.guidance, average=args.average, **given
+        )
+    ]
+
+
+def keeps_size(args: Namespace, run: Run | Cascade) -> bool:
+    """A run that learned from whole images, shrunk to its size, needs other pictures shrunk likewise."""
+    return not run.tie and run.config.data.fit == "patches" and not args.size
+
+
+def at_own_size(args: Namespace, run: Run | Cascade, draw: Callable[..., np.ndarray], factor: int) -> None:
+    """Pictures of one size that follow each other are drawn together, as far as memory allows."""
+    sizes, each = sum(map(sizes_in, args.images), Counter[tuple[int, int]]()), args.n or 1
+    for height, width in sizes:
+        require_drawable(factor * height, factor * width)
+        require((vars(args).get("keep_rows") or 0) <= height, f"A picture has only {counted(height, 'row')} to keep.")
+    require(len(sizes) == 1 or not is_one_file(args.out), "Pictures of several sizes need a folder as --out.")
+    labels = labels_for(run, args.label, count := each * sizes.total())
+    draw = partial(
+        draw, **{name: vars(args)[name] for name in ("temperature", "top_k", "top_p", "guidance", "average")}
+    )
+
+    def batches() -> Iterator[np.ndarray]:
+        done, copies = 0, (copy for picture in read_whole(args.images, run.image_shape[2]) for copy in [picture] * each)
+        for shape, alike in groupby(copies, np.shape):
+            while group := list(islice(alike, max(PIXELS_AT_ONCE // (factor**2 * shape[0] * shape[1]), 1))):
+                # The first result is that of the Python call with the same seed.
+                seed = np.random.SeedSequence([args.seed, done]).generate_state(1)[0] if done else args.seed
+                yield draw(np.stack(group), labels=None if labels is None else labels[done:][: len(group)], seed=seed)
+                done += len(group)
+
+    (height, width), *_ = sizes
+    shape = factor * height, factor * width, run.image_shape[2]
+    write(args, run, batches(), count, [""] * sizes.total(), None, labels, shape, framed=count > 1)
+
+
+def read_mask(name: str) -> np.ndarray:
+    masks = read_images(name, None, 1)[..., 0] >= 128
+    require(len(masks) == 1, f"--mask takes one picture, and {name} has {len(masks):,}.")
+    require(masks.any(), f"The mask {name} has no white, so there is nothing to draw.")
+    require(not masks.all(), f"The mask {name} is all white or transparent, so nothing would be kept. Paint on black.")
+    return masks[0]
+
+
+def load_for(args: Namespace, resize: bool = True) -> Run | Cascade:
+    require(args.n is None or args.n >= 1, f"-n must be at least 1, not {args.n}.")
+    require_harmless(args.out, [folder_of(args.run)], [*getattr(args, "images", ()), getattr(args, "mask", None)])
     run = load(args.run, checkpoint=args.checkpoint)
     require(run.label_names or args.label is None, "This run is not class-conditional, so it takes no --label.")
     require(not args.size or len(args.size) <= 2, "--size takes a side, or a height and a width.")
-    return run.resized(args.size[0], args.size[-1]) if args.size else run
+    return run.resized(*size_of(args)) if args.size and resize else run
+
+
+def size_of(args: Namespace) -> Any:
+    return args.size and (args.size[0], args.size[-1])
 
 
 def labels_for(run: Run | Cascade, labels: Any, count: int) -> np.ndarray | None:
@@ -149,13 +224,14 @@ def write(
     rows: Sequence[str],
     beside: Beside | None = None,
     classes: np.ndarray | None = None,
-    shape: ImageShape | None = None,
+    shape: tuple[int, ...] | None = None,
+    framed: bool = True,
 ) -> None:
     with hosts.together():
         sampled = chain.from_iterable(with_progress("Sampling", total, batches))
         try:
             if hosts.is_first():
-                save_images(args.out, sampled, (total, *(shape or run.image_shape)), rows, beside, classes)
+                save_images(args.out, sampled, (total, *(shape or run.image_shape)), rows, beside, classes, framed)
         finally:
             if jax.process_count() > 1:  # each host needs all the others until the last batch
                 deque(sampled, maxlen=0)

@@ -79,6 +79,7 @@ class Split:
     file: WatchedFile | None = None
     patches: bool = False
     factors: tuple[int, ...] = ()  # by which the images are shrunk in turn, as they are read
+    origin: Any = None  # the Source and the Recipe, by which the pictures can be read again whole
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Split":

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -13,9 +13,9 @@ from image_transformer.data import folders
 from image_transformer.data.dataset import Dataset
 from image_transformer.data.folders import find_sources
 from image_transformer.data.image_files import SENSOR_BITS, Extent, Levels, Range
-from image_transformer.data.preparing import Recipe, Survey, prepare, read_records, survey, take_survey
+from image_transformer.data.preparing import Recipe, Survey, prepare, read_records, survey, take_survey, whole_pictures
 from image_transformer.data.source import DataConfig, ImageShape, Source
-from image_transformer.data.splits import as_text
+from image_transformer.data.splits import as_text, listed
 from image_transformer.messages import counted, require, say
 
 DEFAULT_SIDE = 32
@@ -32,6 +32,7 @@ def open_dataset(
 ) -> Dataset:
     """The data's splits. `shape` is that of a model which already exists; otherwise the config and the images decide.
 
+    A shape with no height or width only lists the pictures, for scoring them whole.
     `aliases` also gives each image the hashes by which a legacy run may know it. `relit` gives pictures of over 8
     bits those that they had in any other company, where white may have been another number.
     """
@@ -60,15 +61,31 @@ def open_dataset(
 
 
 def read_images(
-    paths: str | Path | Iterable[str | Path], size: int | tuple[int, int] = DEFAULT_SIDE, channels: int = 3
+    paths: str | Path | Iterable[str | Path], size: int | tuple[int, int] | None = DEFAULT_SIDE, channels: int = 3
 ) -> np.ndarray:
     """Read images as uint8 [N, height, width, channels], in the order given, by the rules of training data.
 
-    Each path is an image file or anything else that `--data` takes. `size` is a side, or (height, width).
+    Each path is an image file or anything else that `--data` takes. `size` is a side, or (height, width), or None
+    for the size that the pictures share.
     """
+    if size is None:
+        pictures = list(read_whole(paths, channels))
+        sizes = [f"{width} x {height}" for height, width, _ in {picture.shape for picture in pictures}]
+        require(len(sizes) == 1, f"The pictures must share one size, and have {listed(sorted(sizes)) or 'none'}.")
+        return np.stack(pictures)
     height, width = size if isinstance(size, tuple | list) else (size, size)
-    require(min(height, width) >= 1 and channels in (1, 3), "The size must be at least 1, with 1 or 3 channels.")
-    shape, parts = (height, width, channels), []
+    require(min(height, width) >= 1, "The size must be at least 1.")
+    found = sources_at(paths, shape := (height, width, channels))
+    parts = [records["image"] for source, recipe in found for records in read_records(source, recipe)]
+    return np.concatenate([np.empty((0, *shape), np.uint8), *parts])
+
+
+def read_whole(paths: str | Path | Iterable[str | Path], channels: int) -> Iterator[np.ndarray]:
+    return (pixels for found in sources_at(paths, (0, 0, channels)) for _, pixels in whole_pictures(*found))
+
+
+def sources_at(paths: str | Path | Iterable[str | Path], shape: ImageShape) -> Iterator[tuple[Source, Recipe]]:
+    require(shape[2] in (1, 3), f"Images have 1 or 3 channels, not {shape[2]}.")
     names = map(str, [paths] if isinstance(paths, str | Path) else paths)
     for are_files, group in groupby(names, lambda name: folders.is_image(Path(name)) and Path(name).is_file()):
         if are_files:  # together, so that they are decoded in parallel
@@ -81,15 +98,13 @@ def read_images(
             surveys = {split: take_survey(source) for split, source in sources.items()}
             recipe, levels = recipe_for(DataConfig(), name, shape), choose_levels(name, sources, surveys)
             report_changes(name, Survey.joined(surveys.values()).shapes, recipe)
-            for split, source in sources.items():
-                parts += [records["image"] for records in read_records(source, replace(recipe, levels=levels[split]))]
-    return np.concatenate([np.empty((0, *shape), np.uint8), *parts])
+            yield from ((source, replace(recipe, levels=levels[split])) for split, source in sources.items())
 
 
-def sizes_in(name: str) -> set[tuple[int, int]]:
-    """Each (height, width) among the images, as they are stored."""
-    sources = find_sources(DataConfig(source=name))[1].values()
-    return {shape[:2] for source in sources for shape in take_survey(source).shapes}
+def sizes_in(name: str) -> Counter[tuple[int, int]]:
+    """How many of the images have each (height, width), as they are stored."""
+    shapes = Survey.joined(map(take_survey, find_sources(DataConfig(source=name))[1].values())).shapes
+    return Counter(shape[:2] for shape in shapes.elements())
 
 
 def choose_shape(config: DataConfig, shapes: Counter[ImageShape]) -> ImageShape:
@@ -123,6 +138,8 @@ def choose_levels(
 
 
 def recipe_for(config: DataConfig, name: str, shape: ImageShape) -> Recipe:
+    if not shape[0]:
+        return Recipe(shape, {}, "index")
     if config.fit == "patches":
         return Recipe(shape, {}, "patches", config.patches_per_image)
     return Recipe(shape, {}, "celeba" if name.startswith("tfds:celeb_a:") else config.fit)
@@ -137,7 +154,7 @@ def report_changes(name: str, shapes: Counter[ImageShape], recipe: Recipe) -> No
     def some(count: int) -> str:
         return f"{counted(count, 'image')} of {name} {'is' if count == 1 else 'are'}"
 
-    if resized and recipe.fit != "patches":
+    if resized and recipe.fit not in ("patches", "index"):
         rows, columns, _ = next(iter(shapes))
         subject = f"{name} is {columns} x {rows}, so it is" if shapes.total() == 1 else some(resized)
         note = f" That enlarges {counted(enlarged, 'image')}, and so lowers bits/dim." if enlarged else ""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import islice, pairwise
+from itertools import compress, islice, pairwise
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import joblib
@@ -37,6 +37,9 @@ class Recipe:
 
     def apply(self, name: str, pixels: np.ndarray, seed: int) -> Iterator[tuple[int, np.ndarray]]:
         """The images that one picture gives, each after the number of its region."""
+        if self.fit == "index":  # for `whole_pictures`, which reads the pixels again
+            yield 0, np.empty(self.shape, np.uint8)
+            return
         pixels = with_channels(pixels, self.shape[2])
         if self.fit == "patches":
             yield from self.random_patches(name, pixels, np.random.default_rng(np.array([seed], np.uint64)))
@@ -212,6 +215,12 @@ def read_records(source: Source, recipe: Recipe) -> Iterator[np.ndarray]:
     return in_parallel(partial(records_of, recipe=recipe), source, "Reading", light)
 
 
+def whole_pictures(source: Source, recipe: Recipe, rows: np.ndarray | None = None) -> Iterator[tuple[str, np.ndarray]]:
+    """Each picture at its own size, with its name: all of them, or those at some rising rows."""
+    items = source.items() if rows is None else compress(source.items(), np.bincount(rows).tolist())
+    return ((item.name, with_channels(pixels_of(item)(recipe.levels), recipe.shape[2])) for item in items)
+
+
 def prepare(source: Source, recipe: Recipe) -> Split:
     """Arrays that already have the right form are not copied."""
     if source.arrays and source.arrays[0].shape[1:] == recipe.shape and not recipe.levels and recipe.fit != "celeba":
@@ -235,4 +244,4 @@ def prepare(source: Source, recipe: Recipe) -> Split:
         with np.load(cached(source.name, source.stamp, f"index of {recipe}", write_index)) as index:
             (hashes, labels, regions), images, watched = index.values(), records["image"], None
     split = Split(images, np.arange(len(images)), hashes[:, 0], labels, regions, hashes[:, 1:], source.classes, watched)
-    return replace(split, patches=recipe.fit == "patches")
+    return replace(split, patches=recipe.fit == "patches", origin=(source, recipe))

@@ -39,17 +39,18 @@ def held_out(
     split: str | None,
     limit: int | None = None,
     unconditional: bool = False,
+    whole: bool = False,
 ) -> HeldOut:
-    """The images to score, with the run's own class numbers."""
+    """The images to score, with the run's own class numbers. With `whole` they are only listed, and hold no pixels."""
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
-    source, title, images = pick_images(run, data, split)
+    source, title, images = pick_images(run, data, split, whole)
     if not (split or "").lower().startswith(("train", "all")):
         title, images = unseen(run.folder.training_hashes(), title, images)
     where = f"the {title} split of {source}"
     return HeldOut(source, title, labelled_for(run, images.subset(slice(limit)), where, unconditional))
 
 
-def pick_images(run: Run | Cascade, data: str | Path | None, split: str | None) -> HeldOut:
+def pick_images(run: Run | Cascade, data: str | Path | None, split: str | None, whole: bool = False) -> HeldOut:
     """The default is the test split, or all of other data that has no splits."""
     config = run.config.data
     if data and str(data) not in (config.source, config.source.rpartition(":")[0]):  # with or without a TFDS version
@@ -62,9 +63,11 @@ def pick_images(run: Run | Cascade, data: str | Path | None, split: str | None) 
         from image_transformer.data.tfds import require_at_hand  # slow to import
 
         require_at_hand(config.source, config.data_dir)
-    dataset = open_for(run.folder, config, run.image_shape, own=config == run.config.data)
-    changed = dataset.fingerprint != run.folder.record["data"]["fingerprint"]
-    if changed and config == run.config.data:
+    own, shape = config == run.config.data, (0, 0, run.image_shape[2]) if whole else run.image_shape
+    dataset = open_for(run.folder, config, shape, own)
+    # A list of pictures never has the fingerprint of their patches.
+    changed = not own if whole else dataset.fingerprint != run.folder.record["data"]["fingerprint"]
+    if changed and own:
         say(f"{dataset.source} has changed since the run was trained on it.")
     elif changed and "all" in dataset.given and not split:
         name = "all"

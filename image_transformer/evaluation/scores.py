@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -15,6 +16,7 @@ from image_transformer.constants import UPSCALING_TEMPERATURE
 from image_transformer.data.dataset import Split, area_sums
 from image_transformer.evaluation.checks import Proof, prove
 from image_transformer.evaluation.held_out import HeldOut, held_out
+from image_transformer.evaluation.native import Files, native_bits
 from image_transformer.messages import counted, require, require_library, with_progress
 from image_transformer.pictures import Beside, to_picture
 from image_transformer.run import Run
@@ -95,11 +97,12 @@ class Score:
     pictures: int | None = None  # that the images were cut from, if they are patches
     bound: bool = False  # a cascade's score is an upper bound: the sum of its stages'
     stages: tuple[StageScore, ...] = ()
+    native: Files | None = None  # for whole pictures at their own sizes
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
         given = f", given the {self.given}," if self.given else ""
-        scored = counted(self.images, "image")
+        scored = counted(self.images, "whole picture" if self.native else "image")
         if self.pictures:
             scored = f"{counted(self.images, 'patch', 'patches')} of {counted(self.pictures, 'picture')}"
         text = f"{self.bits_per_dim:.4f}{error} bits/dim{given} on {scored}"
@@ -109,7 +112,7 @@ class Score:
         if up := self.upscaling:
             text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
             text += f"\nBicubic on the same: {up.bicubic}"
-        return f"{text}\n{self.proof}" if self.proof else text
+        return "\n".join(map(str, filter(None, (text, self.native, self.proof))))
 
 
 def evaluate(
@@ -122,6 +125,8 @@ def evaluate(
     temperature: float = UPSCALING_TEMPERATURE,
     unconditional: bool = False,
     prove_images: int | None = None,
+    native: bool = False,
+    maps: str | Path | None = None,
 ) -> Score:
     """Measure exact bits/dim on a split, or on its first `limit` images.
 
@@ -129,7 +134,13 @@ def evaluate(
     has no splits, all of it is scored. Images that the run was trained on are left out, except from "train" and "all".
     A cascade gives each stage's bits, and their sum, which is an upper bound.
     A super-resolution run also upscales some images at `temperature`. The first `prove_images` are also compressed.
+    `native` scores each picture whole, at its own size, and can write a map of its bits into the folder `maps`.
     """
+    require(native or not maps, "--maps goes with --native.")
+    if native:
+        require(not run.tie, run.tied())
+        require(not prove_images and not batch_size, "--native takes neither --prove nor --batch-size.")
+        return native_score(cast(Run, run), held_out(run, data, split, limit, unconditional, whole=True), maps)
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
     require(prove_images is None or prove_images >= 1, f"--prove needs at least 1 image, not {prove_images}.")
     upscales = "sources" in run.conditioners and upscale_images
@@ -160,6 +171,13 @@ def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) ->
     pictures = len(np.unique(images.hashes)) if images.patches else None
     error = standard_error(each, images.hashes)
     return Score(float(each.mean()), error, *what, pictures=pictures, bound=bool(stages), stages=stages)
+
+
+def native_score(run: Run, chosen: HeldOut, maps: str | Path | None) -> Score:
+    source, split, images = chosen
+    each, files = native_bits(run, images, Path(maps) if maps else None)
+    what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
+    return Score(float(each.mean()), standard_error(each, images.hashes), *what, native=files)
 
 
 def bits_of_each(run: Run, images: Split, batch_size: int | None = None) -> np.ndarray:

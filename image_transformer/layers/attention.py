@@ -51,6 +51,9 @@ def attention(
 
 def cached_attention(queries: Queries, keys: Array, values: Array, mask: Array, bias: Array | None = None) -> Attended:
     """One decoding step attends to the KV cache. cuDNN must take that as it is, since padding would copy it."""
+    if keys.ndim == 4:  # [batch * kv_heads, queries, keys, head_dim], as each query has its own
+        keys, values = (x.reshape(len(queries), -1, *x.shape[1:]).swapaxes(1, 2) for x in (keys, values))
+        return kernels.heads_first_attention(queries[:, :, None], keys, values, mask[:, None])[:, :, 0]
     fits = keys.shape == values.shape and keys.shape[-1] % 8 == 0 and len(keys) <= kernels.LARGEST_CUDNN_BATCH
     if fits and bias is None and kernel_name(queries.dtype, keys.shape[-1], values.shape[-1]) == "cuDNN":
         return kernels.cudnn_cached_attention(queries, keys, values, mask)

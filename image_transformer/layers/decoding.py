@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Integer
 
 from image_transformer import devices
 from image_transformer.layers.kv_cache import for_each_pass, write
@@ -59,20 +60,19 @@ def decode(
     model: Decoder, batch: int, choose: Rule[State], state: State, finished: Callable[[State], Array] | None = None
 ) -> tuple[State, Tokens]:
     """The rule's last state and the chosen tokens. Once `finished`, the rest stay 0."""
-    passes = jnp.asarray(model.passes)
-
-    def one_pass(positions: Array, carry: tuple[State, Array, Any]) -> tuple[State, Array, Any]:
-        state, tokens, cache = carry
-        context, cache = model.context(tokens, positions, cache)
-        values = jnp.zeros((batch, len(positions), model.token_channels), jnp.int32)
-        for channel in range(model.token_channels):
-            state, chosen = choose(state, model.channel_log_probs(context, values, channel), positions, channel)
-            values = values.at[..., channel].set(chosen)
-        return state, write(tokens, values, positions), cache
-
     carry = state, jnp.zeros((batch, model.passes.max() + 1, model.token_channels), jnp.int32), model.empty_cache(batch)
     done: Any = None if finished is None else lambda carry: finished(carry[0])
-    return for_each_pass(one_pass, passes, carry, done)[:2]
+    return for_each_pass(partial(one_pass, model, choose), jnp.asarray(model.passes), carry, done)[:2]
+
+
+def one_pass(model: Decoder, choose: Rule, positions: Array, carry: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
+    state, tokens, cache = carry
+    context, cache = model.context(tokens, positions, cache)
+    values = jnp.zeros((len(tokens), len(positions), model.token_channels), jnp.int32)
+    for channel in range(model.token_channels):
+        state, chosen = choose(state, model.channel_log_probs(context, values, channel), positions, channel)
+        values = values.at[..., channel].set(chosen)
+    return state, write(tokens, values, positions), cache
 
 
 class Sampling(NamedTuple):
@@ -143,12 +143,18 @@ def heaviest(weights: Array, cost: Callable[[Array], Array], budget: Array) -> A
 
 
 def sample(
-    model: Decoder, kept: Tokens, seed: ArrayLike, numbers: Int[Array, " batch"], sampling: Sampling | None
+    model: Decoder,
+    kept: Tokens,
+    seed: ArrayLike,
+    numbers: Integer[Array, " batch"],
+    sampling: Sampling | None,
+    warm_up: int | None = None,
 ) -> Tokens:
     """The tokens of `kept`, with each -1 replaced by a sample.
 
     A sample's noise depends only on the seed and on its own number, not on the batch that it is in.
     With no `sampling`, the model gives distributions that have a `quantile` method, in place of log-probabilities.
+    If only the last `warm_up` passes reach a pass through the cache, those that reach no sample are skipped.
     """
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
     noise = jax.vmap(lambda key: jax.random.uniform(key, kept.shape[1:]))(keys)
@@ -158,4 +164,13 @@ def sample(
         drawn = given.quantile(1 - uniform) if sampling is None else sample_values(given, uniform, sampling)
         return state, jnp.where(known < 0, drawn, known)
 
-    return decode(model, len(kept), choose, None)[1]
+    if warm_up is None:
+        return decode(model, len(kept), choose, None)[1]
+    passes = jnp.asarray(model.passes)
+    drawing = ((kept < 0).any((0, 2))[passes] & (passes >= 0)).any(1)
+    needed = jax.lax.reduce_window(drawing, False, jnp.logical_or, (warm_up + 1,), (1,), [(0, warm_up)])
+    passes, carry = (
+        passes[jnp.flatnonzero(needed, size=len(passes))],
+        (None, kept.clip(0), model.empty_cache(len(kept))),
+    )
+    return jax.lax.fori_loop(0, needed.sum(), lambda n, carry: one_pass(model, choose, passes[n], carry), carry)[1]

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Int, Shaped
 
 from image_transformer.layers.kernels import CHUNK, Keys, Values, tiling
-from image_transformer.layers.patterns import Blocks1D, Pattern
+from image_transformer.layers.patterns import Blocks1D, Pattern, listed_keys
 
 Carry = TypeVar("Carry")
 Ring = Shaped[Array, "batch size features"]
@@ -51,7 +51,8 @@ class KVCache:
             return jnp.zeros((rows, size, dims[0]), dtype), jnp.zeros((rows, size, dims[1]), dtype)
 
         size = min(pattern.lookback + lanes, length)
-        seen = tiling(pattern, length).mask.shape[-1] if lanes == 1 and size < length else size
+        tiled = lanes == 1 and size < length and listed_keys(pattern) is None
+        seen = tiling(pattern, length).mask.shape[-1] if tiled else size
         # A 1D block then has its hidden keys last, where cuDNN can skip them.
         if type(pattern).visible is Blocks1D.visible and lanes == 1 and seen == size < length:
             return cls(None, zeros(seen), pattern, length)
@@ -61,6 +62,11 @@ class KVCache:
         """The cache with one step's tokens added; the keys and values to attend to; their positions; and the mask."""
         keys, values = (x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (keys, values))
         rings = self.rings and (write(self.rings[0], keys, positions), write(self.rings[1], values, positions))
+        if (listed := listed_keys(self.pattern)) is not None:  # each query then has keys of its own
+            assert rings
+            held = jnp.asarray(listed)[positions]
+            own = jax.tree.map(lambda ring: ring.at[:, held % ring.shape[1]].get(mode="promise_in_bounds"), rings)
+            return replace(self, rings=rings), own, held, held >= 0
         if self.nearby is None:
             assert rings
             newest, size = positions.max(), rings[0].shape[1]

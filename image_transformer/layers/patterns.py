@@ -73,6 +73,11 @@ class Blocks1D:
         return (key <= query) & (key // self.length >= query // self.length - 1)
 
 
+def listed_keys(pattern: Pattern) -> Int[np.ndarray, "tokens keys"] | None:
+    """A pattern of a few scattered keys may list each query's, with -1 for none. Decoding then reads only those."""
+    return getattr(pattern, "listed_keys", None)
+
+
 def checked_mask(pattern: Pattern, query: np.ndarray, key: np.ndarray) -> np.ndarray:
     """The pattern's mask. One that would leak the future, or that the KV cache could not follow, is refused."""
     mask, name = np.asarray(pattern.visible(query, key)), type(pattern).__name__

@@ -1,5 +1,6 @@
 """Conditioners: what a model is given besides the earlier pixels, such as the class or a low-resolution image."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import permutations
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int, Integer, Key
+from jaxtyping import Float, Int, Integer, Key, Shaped
 
 from image_transformer.data.dataset import shrink
 from image_transformer.data.source import ImageShape
@@ -19,7 +20,15 @@ from image_transformer.layers.patterns import Layout, StepPositions, rows
 from image_transformer.layers.primitives import DropoutKey, Hidden, linear
 from image_transformer.layers.transformer import Transformer
 from image_transformer.messages import UserError, counted, require
-from image_transformer.model.embeddings import GREY, CellValues, Guess, LearnedVectors, PositionEncoding, differences
+from image_transformer.model.embeddings import (
+    GREY,
+    AdaptiveFilter,
+    CellValues,
+    Guess,
+    LearnedVectors,
+    PositionEncoding,
+    differences,
+)
 from image_transformer.model.orders import Order, Raster
 from image_transformer.settings import Fraction, Part, Range, nearest
 
@@ -39,6 +48,9 @@ class Conditioner(Part, nnx.Module):
     guides = False  # whether `null` differs from the input, as classifier-free guidance needs
     memory_length = 0  # how many tokens `memory` gives
     encoded_size = 0  # about how many numbers `encode` gives for an image, which bounds a sampling batch
+    # A kind that works in tiles says how far from a pixel it reads, and how many pixels a cell of its input spans.
+    receptive_radius = math.inf
+    input_stride = 0  # for an input that is no picture
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None: ...
 
@@ -93,11 +105,17 @@ class Conditioner(Part, nnx.Module):
         """What is added to the inputs of the tokens at `positions`, [batch, tokens or 1, width]."""
         raise NotImplementedError
 
+    def correction(
+        self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions, hidden: Hidden
+    ) -> Guess | None:
+        """What is added to the guess, once the transformer has given `hidden`."""
+        return None
+
 
 class ClassLabel(Conditioner, name="class"):
     """A learned vector for the label is added to every token. Label dropout trains one more label, "any"."""
 
-    keyword = "labels"
+    keyword, receptive_radius = "labels", 0
     label_dropout: Fraction = 0.0
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
@@ -148,6 +166,7 @@ class LowResolution(Conditioner, name="small_image"):
     upscale_factor: Annotated[int, Range(2)] = 4
     encoder_layers: Annotated[int, Range(0)] = 0
     cross_attention: bool = True  # without it, the encoder's output is added to the pixels that it lies over
+    source_filter: bool = False  # an adaptive filter over the low-resolution pixels improves the guess
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
         (height, width, channels), factor = order.image_shape, self.upscale_factor
@@ -160,6 +179,8 @@ class LowResolution(Conditioner, name="small_image"):
         self.surroundings = Surroundings(config, order, factor, rngs) if direct else None
         aligned = self.encoder_layers and not self.cross_attention
         self.aligned_encoder = AlignedEncoder(config, order, factor, self.encoder_layers, rngs) if aligned else None
+        self.filter = AdaptiveFilter(config, 2 * len(AROUND) + 1, rngs) if self.source_filter and direct else None
+        self.receptive_radius, self.input_stride = math.inf if self.encoder_layers else 2 * factor, factor
         self.memory_length = len(self.encoder.order) if self.encoder else 0
         self.encoded_size = height * width * (2 * len(AROUND) * channels * direct + config.width * bool(aligned))
 
@@ -195,8 +216,15 @@ class LowResolution(Conditioner, name="small_image"):
         x = self.surroundings(encoded[1], tokens, guess, positions)
         return x + at(encoded[0], positions) if self.aligned_encoder else x
 
+    def correction(
+        self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions, hidden: Hidden
+    ) -> Guess | None:
+        if not self.filter or not self.surroundings:
+            return None
+        return self.filter(hidden, jnp.moveaxis(self.surroundings.relative(encoded[1], tokens, guess, positions), 3, 0))
 
-def at(x: Float[Array, "batch length ..."], positions: StepPositions) -> Float[Array, "batch tokens ..."]:
+
+def at(x: Shaped[Array, "batch length ..."], positions: StepPositions) -> Shaped[Array, "batch tokens ..."]:
     return x if positions is None else x[:, positions]
 
 
@@ -266,7 +294,8 @@ class Surroundings(nnx.Module):
         coordinates = self.order.coordinates
         return jnp.concatenate([around(small, coordinates // self.factor), around(enlarged, coordinates)], 2)
 
-    def __call__(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden:
+    def relative(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array:
+        """The levels and the mean that is needed, less the guess: [batch, tokens, 19, channels]."""
         area, within = self.factor**2, self.order.coordinates % self.factor
         square = np.indices((self.factor, self.factor)).reshape(2, -1).T - within[:, None]  # [tokens, area, 2]
         earlier = rows(self.order.neighbours(square), positions)
@@ -274,10 +303,12 @@ class Surroundings(nnx.Module):
         levels = at(levels, positions)
         own = levels[:, :, len(AROUND) // 2]
         needed = (area * own - (tokens[:, earlier] * known).sum(2)) / (area - known.sum(1))
+        return jnp.concatenate([levels, needed.clip(0, 255)[:, :, None]], 2) - guess[:, :, None]
 
-        relative = jnp.concatenate([levels, needed.clip(0, 255)[:, :, None]], 2) - guess[:, :, None]
-        x = self.input(jnp.concatenate(differences(relative.reshape(*guess.shape[:2], -1)), -1))
-        return x + self.place_in_square(rows(within @ [self.factor, 1], positions))
+    def __call__(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden:
+        relative = self.relative(levels, tokens, guess, positions).reshape(*guess.shape[:2], -1)
+        place = rows(self.order.coordinates % self.factor @ [self.factor, 1], positions)
+        return self.input.of_joined(*differences(relative)) + self.place_in_square(place)
 
 
 class Augmentation(nnx.Module):

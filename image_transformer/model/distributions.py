@@ -25,6 +25,7 @@ LogLikelihood = Float[Array, "batch tokens"]
 class Context(NamedTuple):
     hidden: Hidden  # from the transformer
     guess: Guess  # from the embedding
+    known: PixelValues | None = None  # the values that a conditioner gives outright, and -1 for the others
 
 
 class Distribution(Part, nnx.Module):
@@ -99,6 +100,18 @@ class Logistics(NamedTuple):
         exponents, divisors = (jnp.unstack(x) for x in self.masses(values))
         largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
         return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
+
+    def ends_without_tails(self) -> Float[Array, "... 256"]:
+        """What to add to the log-probabilities so that 0 and 255 lose the tails that they take: 0 for other values.
+
+        A component that lies mostly beyond an end does predict that value, so it keeps its excess over the rest.
+        """
+        weights, rates, changes = jax.nn.softmax(self.logits, 0), self.rates, []
+        for beyond in (0.5 - self.means, self.means - 254.5):
+            tail, further = jax.nn.sigmoid(beyond * rates), jax.nn.sigmoid((beyond - 1) * rates)
+            kept, whole = ((weights * x).sum(0) + 1e-30 for x in (tail - further + (2 * further - 1).clip(0), tail))
+            changes.append(jnp.log(kept / whole)[..., None])
+        return jnp.where(jnp.arange(256) == 0, changes[0], jnp.where(jnp.arange(256) == 255, changes[1], 0))
 
     def variance(self) -> Array:
         """The variance before rounding and clipping to the 256 levels."""

@@ -25,12 +25,14 @@ from image_transformer.messages import require
 from image_transformer.model.conditioners import Augmentation, Conditioner, Images
 from image_transformer.model.distributions import Context, Distribution, Mixture
 from image_transformer.model.embeddings import Embedding, PositionEncoding
+from image_transformer.model.holes import Holes
 from image_transformer.model.orders import Order
 from image_transformer.model.patterns import AttentionPattern
 from image_transformer.settings import NonNegative, Part, Range
 
 Batch = dict[str, Array]  # "images", and conditioners' inputs by keyword; those that are missing are derived
 PerImage = Float[Array, " batch"]
+IMPOSSIBLE = 1e4  # nats; infinity would make guidance NaN
 
 
 class Outputs(NamedTuple):
@@ -109,7 +111,7 @@ class ModelConfig(TransformerConfig):
     order: Annotated[str, Order] = "wavefront"
     embedding: Annotated[str, Embedding] = "neighbourhood"
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
-    attention: Annotated[str, AttentionPattern] = "window"
+    attention: Annotated[str, AttentionPattern] = "window_2d"
     full_attention_every: Annotated[int, Range(0)] = 0  # every n-th layer sees all earlier tokens; 0 for none
     distribution: Annotated[str, Distribution] = "channel_mixture"
     conditioning: Annotated[str | tuple[str, ...], Conditioner] = "none"
@@ -121,6 +123,12 @@ class ModelConfig(TransformerConfig):
         super().check()
         require(self.augmentation <= 1, f"model.augmentation must be from 0 to 1, not {self.augmentation}.")
         require(self.positions != "sinusoidal" or self.width >= 8, "Sinusoids need a model.width of at least 8.")
+
+
+class PatchModelConfig(ModelConfig):
+    """A patch may be from anywhere in a picture, and absolute positions would tie the model to its size."""
+
+    positions = "none"
 
 
 class Condition(NamedTuple):
@@ -147,8 +155,8 @@ class ImageModel(nnx.Module):
 
         built = [kind(config, order, classes, rngs) for kind in conditioners]
         self.conditioners = nnx.Dict({conditioner.keyword: conditioner for conditioner in built})
-        free = self.conditioners.keys() - {"images", "numbers"}
-        require(len(free) == len(built), "Each conditioner needs a keyword of its own, other than images and numbers.")
+        free = self.conditioners.keys() - {"images", "numbers", "holes"}
+        require(len(free) == len(built), "Each conditioner needs a keyword of its own, not images, numbers or holes.")
         self.loss_terms = nnx.Dict({kind.name: kind(config, order, rngs) for kind in config.parts("loss_terms")})
         # Every array in a module is trained, which would silently change one that is meant as a constant.
         arrays = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(self, nnx.Not(nnx.Param)))]
@@ -173,7 +181,10 @@ class ImageModel(nnx.Module):
         tokens = self.order.to_tokens(images).astype(jnp.int32)
         context, _ = self.context(tokens, condition, key=key, trace=trace)
         nats = [-self.distribution.log_likelihood(context, tokens, channel) for channel in range(tokens.shape[2])]
-        return Outputs(context, tokens, self.order.to_images(jnp.stack(nats, 2)) / math.log(2))
+        bits = jnp.stack(nats, 2) / math.log(2)
+        if (known := context.known) is not None:
+            bits = jnp.where(known < 0, bits, jnp.where(known == tokens, 0, IMPOSSIBLE / math.log(2)))
+        return Outputs(context, tokens, self.order.to_images(bits))
 
     def context(
         self,
@@ -194,9 +205,19 @@ class ImageModel(nnx.Module):
         if condition.augmentation is not None:
             x += condition.augmentation[:, None]
         hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key, trace)
-        if self.filter and neighbours is not None:
-            guess += self.filter(hidden, neighbours)
-        return Context(hidden, guess), cache
+        parts = [(self.conditioners[keyword], encoded) for keyword, encoded in condition.encoded.items()]
+        corrections = [part.correction(encoded, tokens, guess, positions, hidden) for part, encoded in parts]
+        corrections += [self.filter(hidden, neighbours)] if self.filter and neighbours is not None else []
+        known = [part.known(encoded, positions) for part, encoded in parts if isinstance(part, Holes)]
+        return Context(hidden, sum((x for x in corrections if x is not None), guess), *known), cache
+
+    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch tokens 256"]:
+        """A value that the model is given is certain."""
+        log_probs = self.distribution.log_probs(context, values, channel)
+        if context.known is None:
+            return log_probs
+        known = context.known[..., channel, None]
+        return jnp.where(known < 0, log_probs, jnp.where(known == jnp.arange(256), 0, -IMPOSSIBLE))
 
     @property
     def has_null_input(self) -> bool:
@@ -225,7 +246,7 @@ class ImageModel(nnx.Module):
     def log_probs(self, batch: Batch) -> Float[Array, "batch height width channels 256"]:
         """Each value's whole distribution, in natural logarithms."""
         context, tokens, _ = self.forward(batch)
-        log_probs = [self.distribution.log_probs(context, tokens, channel) for channel in range(tokens.shape[2])]
+        log_probs = [self.channel_log_probs(context, tokens, channel) for channel in range(tokens.shape[2])]
         return self.order.to_images(jnp.stack(log_probs, 2))
 
     def objective(self, batch: Batch, key: DropoutKey = None) -> dict[str, PerImage]:
@@ -253,7 +274,8 @@ class ImageModel(nnx.Module):
 class ImageDecoder:
     """The model as the decoding loop sees it. With classifier-free guidance each image runs twice."""
 
-    def __init__(self, model: ImageModel, batch: Batch, guidance: float | None = None) -> None:
+    def __init__(self, model: ImageModel, batch: Batch, guidance: Any = None, temperature: Any = None) -> None:
+        self.temperature = temperature if has_plain_mixture(model) else None
         self.model = model = with_rounded_kernels(model)
         self.guidance, self.copies = guidance, 2 if guidance is not None and model.has_null_input else 1
         self.passes, self.token_channels = model.order.passes, model.order.token_channels
@@ -270,11 +292,16 @@ class ImageDecoder:
         return self.model.context(tokens.repeat(self.copies, 0), self.condition, positions, cache)
 
     def own_and_guided(self, context: Context, values: Array, channel: int) -> tuple[Array, Array]:
-        log_probs = self.model.distribution.log_probs(context, values.repeat(self.copies, 0), channel)
-        if self.copies == 1:
-            return log_probs, log_probs
-        conditional, unconditional = log_probs.reshape(len(values), 2, *log_probs.shape[1:]).swapaxes(0, 1)
-        return conditional, jax.nn.log_softmax(unconditional + self.guidance * (conditional - unconditional))
+        values = values.repeat(self.copies, 0)
+        own = guided = log_probs = self.model.channel_log_probs(context, values, channel)
+        if self.copies == 2:
+            own, unconditional = log_probs.reshape(-1, 2, *log_probs.shape[1:]).swapaxes(0, 1)
+            guided = jax.nn.log_softmax(unconditional + self.guidance * (own - unconditional))
+        if self.temperature is not None:
+            # An end bin holds a whole tail, so where the model is unsure, cooling would favour black and white.
+            mixture = cast(Mixture, self.model.distribution).logistics(context, values, channel)
+            guided += (1 - jnp.minimum(self.temperature, 1)) * mixture.ends_without_tails()[:: self.copies]
+        return own, guided
 
     def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
         return self.own_and_guided(context, values, channel)[1]
@@ -283,8 +310,8 @@ class ImageDecoder:
 class AutoguidedDecoder(ImageDecoder):
     """The guide decodes alongside, with a KV cache of its own."""
 
-    def __init__(self, model: ImageModel, batch: Batch, guidance: Any) -> None:
-        super().__init__(model, batch, guidance)
+    def __init__(self, model: ImageModel, batch: Batch, guidance: Any, temperature: Any = None) -> None:
+        super().__init__(model, batch, guidance, temperature)
         term = model.loss_terms["autoguidance"]
         self.guide, self.weight = ImageDecoder(term.guide, batch), term.guide_weight * (guidance - 1)
 
@@ -316,22 +343,29 @@ def with_rounded_kernels(model: ImageModel) -> ImageModel:
     return nnx.merge(graph, jax.tree.map(lambda x: x.astype(model.transformer.dtype), kernels), *rest)
 
 
+def has_plain_mixture(model: ImageModel) -> bool:
+    return type(model.distribution).log_probs is Mixture.log_probs
+
+
 def sampling_arguments(model: ImageModel, sampling: Sampling, guidance: float) -> tuple[Sampling | None, float | None]:
     """The last two arguments of `sample_images`. One that is None compiles a faster program of its own."""
-    plain = sampling == Sampling() and guidance == 1 and type(model.distribution).log_probs is Mixture.log_probs
+    plain = sampling == Sampling() and guidance == 1 and has_plain_mixture(model)
     return None if plain else sampling, None if guidance == 1 else float(guidance)
 
 
 def sample_images(
-    model: ImageModel, batch: Batch, keep_rows: ArrayLike, seed: ArrayLike, sampling: Sampling | None, guidance: Any
+    model: ImageModel, batch: Batch, seed: ArrayLike, sampling: Any, guidance: Any, warm_up: int | None = None
 ) -> Images:
-    """Sample all but the top rows of the batch's images, whose "numbers" pick each one's noise.
+    """Sample the pixels of the batch's images that its "holes" mark. Its "numbers" pick each image's noise.
 
     With no `sampling`, a mixture's own distribution is sampled by a short cut.
     """
-    images = batch["images"].astype(jnp.int32)
-    kept = model.order.to_tokens(jnp.where(jnp.arange(images.shape[1])[:, None, None] < keep_rows, images, -1))
+    kept = model.order.to_tokens(jnp.where(batch["holes"][..., None], -1, batch["images"].astype(jnp.int32)))
     guided = AutoguidedDecoder if guidance is not None and "autoguidance" in model.loss_terms else ImageDecoder
-    decoder = MixtureDecoder(model, batch) if sampling is None else guided(model, batch, guidance)
-    tokens = sample(decoder, kept, seed, batch["numbers"], sampling)
+    decoder: ImageDecoder
+    if sampling is None:
+        decoder = MixtureDecoder(model, batch)
+    else:  # top-k of 1 is greedy too
+        decoder = guided(model, batch, guidance, sampling.temperature * (sampling.top_k != 1))
+    tokens = sample(decoder, kept, seed, batch["numbers"], sampling, warm_up)
     return model.order.to_images(tokens).astype(jnp.uint8)

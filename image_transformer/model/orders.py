@@ -72,12 +72,16 @@ class Order(Part):
         offsets = [offset for offset in square if offset < (0, 0) or (offset > (0, 0) and not self.top_down)]
         return tuple(sorted(offsets, key=lambda offset: abs(offset[0]) + abs(offset[1])))
 
+    def tokens_at(self, offsets: ArrayLike) -> Int[np.ndarray, "tokens offsets"]:
+        """The tokens at these (row, column) offsets from each token, or -1 outside the image."""
+        down, right = np.moveaxis(np.array(offsets), -1, 0)
+        border = int(np.abs(offsets).max())
+        rows, columns = self.coordinates.T[..., None] + border
+        return np.pad(self.tokens.astype(np.int32), border, constant_values=-1)[rows + down, columns + right]
+
     def neighbours(self, offsets: ArrayLike) -> Int[np.ndarray, "tokens offsets"]:
         """Each token's neighbours at these (row, column) offsets, or -1 where one is not yet known."""
-        places = self.coordinates[:, None] + np.array(offsets)
-        inside = ((places >= 0) & (places < self.grid)).all(-1)
-        row, column = np.moveaxis(places * inside[..., None], -1, 0)
-        return self.known(np.where(inside, self.tokens[row, column], -1))
+        return self.known(self.tokens_at(offsets))
 
     def previous(self) -> Int[np.ndarray, "tokens 1"]:
         return self.known(np.arange(len(self))[:, None] - 1)

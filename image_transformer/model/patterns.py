@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
+from jaxtyping import Int
 
 from image_transformer.layers.patterns import Blocks1D, Positions, Window
 from image_transformer.messages import require
@@ -60,6 +61,43 @@ class RowWindow(Window, AttentionPattern, name="window"):
             not issubclass(config.part("order"), Blocks),
             'A window of rows is not one stretch of model.order = "blocks". Set model.attention = "blocks_2d".',
         )
+
+
+class Window2D(AttentionPattern, name="window_2d"):
+    """A window that is local in both directions, and the same at every size. It holds no lower row.
+
+    It widens to the right by two columns for each row up, which any wavefront has already drawn. So raster and
+    wavefront order give one distribution, and completion below a row is an exact conditional sample.
+    """
+
+    window_rows: Count = 1
+
+    def __init__(self, order: Order) -> None:
+        self.order, self.per_pixel = order, order.image_shape[2] // order.token_channels
+        self.window_columns = (self.window_rows + 1) * self.per_pixel
+
+    def holds(self, down: Positions, right: Positions) -> Positions:
+        near = (abs(down) <= self.window_rows) & (abs(right) <= self.window_columns)
+        return near & (down <= 0) & (right <= -2 * self.per_pixel * down) if self.order.top_down else near
+
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        (row, column), (key_row, key_column) = self.order.place(query), self.order.place(key)
+        return (key <= query) & self.holds(key_row - row, key_column - column)
+
+    @cached_property
+    def listed_keys(self) -> Int[np.ndarray, "tokens keys"] | None:
+        if type(self).visible is not Window2D.visible:  # a subclass's own mask must not take this short cut
+            return None
+        reach = np.minimum((self.window_rows, self.window_columns), np.array(self.order.grid) - 1)
+        offsets = np.indices(2 * reach + 1).reshape(2, -1).T - reach
+        keys = self.order.tokens_at(offsets[self.holds(*offsets.T)])
+        return np.where(keys <= np.arange(len(keys))[:, None], keys, -1)
+
+    @cached_property
+    def lookback(self) -> int:
+        if (keys := self.listed_keys) is None:
+            return len(self.order) - 1
+        return int((np.arange(len(keys))[:, None] - keys)[keys >= 0].max())
 
 
 class Local1D(Blocks1D, AttentionPattern, name="blocks_1d"):

@@ -17,9 +17,10 @@ READ_AHEAD = 4  # batches
 
 
 class Examples(Protocol):
-    """Examples are indexed by arrays of their numbers, and may have two more attributes.
+    """Examples are indexed by arrays of their numbers, and may have three more attributes.
 
     `generated = True` says that they are made as they are asked for, and are never to be made all at once.
+    `endless = True` says that each epoch has new ones, whose numbers go on from `len`.
     `buckets` lists the sizes of consecutive stretches of them, each of one shape. A batch never mixes these.
     """
 
@@ -74,6 +75,10 @@ class Batches:
 
     def read(self, bucket: int, number: int) -> Batch:
         indices = self.buckets[:bucket].sum() + self.epochs[bucket].batch(number, self.batch_size)
+        if getattr(self.examples, "endless", False):
+            indices += (
+                (number * self.batch_size + np.arange(self.batch_size)) // len(self.examples) * len(self.examples)
+            )
         indices = np.resize(indices, devices.divisible(self.batch_size))
         if self.resident is not None:
             return self.gather(self.resident, indices)

@@ -1,7 +1,7 @@
 """How what earlier releases stored is read today. Nothing else knows their names.
 
 Format 2 changed only the rules for reading data. In format 3 parts own their settings, and some weights have moved.
-Format 4 adds cascades and exports.
+Format 4 adds cascades and exports, and format 5 a setting.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import numpy as np
 from image_transformer.settings import Settings, declared_in
 from image_transformer.training.optimizers import is_hidden_matrix
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 ADDED = {"norm", "activation", "qk_norm", "biases", "initialisation", "input_dropout", "loss_terms"}
 # A stored config used to list these whatever its kinds were.
 NOW_OWNED = {"radius", "colour_differences", "adaptive_filter", "window_rows", "components", "mixture_width"}
@@ -27,7 +27,7 @@ ALWAYS_STORED |= {"optimizer.muon_learning_rate", "train.shard_state", "train.ch
 def added_since(version: int) -> set[str]:
     """The settings that a stored config of this format may lack, since their defaults are what it did."""
     added = {3: {"train.cpu_round_values", *(f"model.{name}" for name in ADDED)}}
-    added |= {4: {"model.cross_attention", "model.mirror_only"}}
+    added |= {4: {"model.cross_attention", "model.mirror_only"}, 5: {"model.source_filter"}}
     return {key for since, keys in added.items() if version < since for key in keys}
 
 

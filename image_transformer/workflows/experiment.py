@@ -18,6 +18,7 @@ from image_transformer.cascade import Cascade, stage_folders
 from image_transformer.config import CascadeConfig, Config, read_config
 from image_transformer.data.dataset import RULES, Dataset, Split
 from image_transformer.data.loading import open_dataset
+from image_transformer.data.patches import FreshPatches
 from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLITS, listed
 from image_transformer.evaluation.held_out import HeldOut, open_for, split_title, unseen
@@ -29,6 +30,7 @@ from image_transformer.pictures import Beside, contact_sheet, file_bits_per_dim
 from image_transformer.plots import plot_progress
 from image_transformer.run import Run, folder_of, is_shipped, load_run, name_of
 from image_transformer.settings import read_toml
+from image_transformer.tiles import is_local
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.optimizers import OptimizerConfig
@@ -43,7 +45,9 @@ def defaults_after(parent: Any) -> Any:
         stages = tuple(stage._replace(config=defaults_after(stage.config)) for stage in parent.stages)
         return read_config(None, {"train.minutes": Config().train.minutes}, CascadeConfig(stages))
     rates = {name: rate / 10 for name, rate in parent.optimizer.values.items() if name.endswith("learning_rate")}
-    return Config(model=parent.model, optimizer=OptimizerConfig(kind=parent.optimizer.kind, **rates))
+    # A model of photographs at their own scale goes on learning from patches, and not from thumbnails.
+    data = DataConfig(fit="patches") if parent.data.fit == "patches" and is_local(parent.model) else DataConfig()
+    return Config(data, parent.model, OptimizerConfig(kind=parent.optimizer.kind, **rates))
 
 
 class Start(NamedTuple):
@@ -155,7 +159,9 @@ def set_up(
     if init_from:
         metadata["init_from"] = portable_name(init_from)
     hashes = np.union1d(splits["train"].marks, start.hashes)
-    return Job(config, model, splits["train"], held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
+    with hosts.together():
+        training = FreshPatches(splits["train"], config.train.seed) if splits["train"].patches else splits["train"]
+    return Job(config, model, training, held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
 
 
 def portable_name(run: str | Path) -> str:

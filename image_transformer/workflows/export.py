@@ -98,12 +98,15 @@ def model_card(run: Run | Cascade, source: str, dtype: type) -> str:
     kinds = {kind for own in stages for slot in own.config.model.slots() for kind in own.config.model.parts(slot)}
     kinds |= {own.config.optimizer.part("kind") for own in stages}
     foreign = sorted({kind.name for kind in kinds if not kind.__module__.startswith("image_transformer.")})
-    images = counted(run.folder.record["data"]["images"]["train"], "image")
-    command = "upscale FOLDER picture.png" if "sources" in run.conditioners else "sample FOLDER"
+    nouns = ("patch", "patches") if run.config.data.fit == "patches" else ("image",)
+    images = counted(run.folder.record["data"]["images"]["train"], *nouns)
+    commands = {"sources": "upscale FOLDER picture.png", "known": "complete FOLDER picture.png --mask mask.png"}
+    command = next((commands[keyword] for keyword in commands if keyword in run.conditioners), "sample FOLDER")
+    size = size_of(stages[-1]) + " or any other size" * (not run.tie)
     paragraphs = [
         "---\nlibrary_name: image-transformer\ntags: [autoregressive, image-generation]\n---",
         f"# {'A cascade of Image Transformers' if len(stages) > 1 else 'An Image Transformer'}",
-        f"An autoregressive model of {size_of(stages[-1])} {'RGB' if run.image_shape[2] == 3 else 'grey'} images, "
+        f"An autoregressive model of {'RGB' if run.image_shape[2] == 3 else 'grey'} images of {size}, "
         f"with {np.dtype(dtype).name} weights. It was trained on {images}"
         f"{'' if source == NOT_INCLUDED else f' of {plain(source)}'}, which are not included.",
         f"Classes: {plain(', '.join(run.classes))}." * bool(run.classes),
