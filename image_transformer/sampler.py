@@ -117,7 +117,7 @@ class Sampler:
             max(VALUES_AVERAGED_AT_ONCE // max(np.size(images), 1), 1),
         )
         for start in range(0, average, together):
-            copies, own_seed = min(together, average - start), np.random.SeedSequence([checked_seed(seed), start])
+            copies, own_seed = min(together, average - start), np.random.SeedSequence([int(checked_seed(seed)), start])
             repeated = {
                 name: np.repeat(x, copies, 0) if np.shape(x)[:1] == (len(images),) else x for name, x in given.items()
             }
@@ -191,14 +191,14 @@ def holes_in(images: np.ndarray, keep_rows: int, mask: Any = None) -> np.ndarray
     count, height, width = shape = images.shape[:3]
     if mask is None:
         require(0 <= keep_rows <= height, f"The rows to keep must be from 0 to {height}, not {keep_rows}.")
-        mask = np.broadcast_to(np.arange(height)[:, None] >= keep_rows, (height, width))
+        return np.broadcast_to(np.arange(height)[:, None] >= keep_rows, shape)
     mask = np.asarray(mask)
     require(
         mask.dtype == bool and mask.shape in (shape, shape[1:]),
         f"The mask must be bool of shape {[height, width]} or {[count, height, width]}, true where pixels are to be "
         f"drawn, not {mask.dtype} of shape {list(mask.shape)}.",
     )
-    return np.broadcast_to(mask, shape)
+    return np.broadcast_to(mask.view(np.uint8) > 0, shape)  # Pillow's true is 255, which compiled code may misread
 
 
 def as_typed(level: Any) -> str:

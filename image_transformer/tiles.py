@@ -114,7 +114,7 @@ class Tiles:
         return next((side for side in sides if 1.5 * margins <= side <= length), length)
 
     def bits(self, arrays: Arrays) -> np.ndarray:
-        count, height, width, _ = (bits := np.empty(arrays["images"].shape, np.float32)).shape
+        (count, height, width, _), bits = arrays["images"].shape, np.empty(arrays["images"].shape, np.float32)
         size = self.side_for(height, self.up + self.down), self.side_for(width, self.left + self.right)
         grid = product(
             range(count), cuts(height, size[0], self.up, self.down), cuts(width, size[1], self.left, self.right)
@@ -165,7 +165,7 @@ class Tiles:
 
         program = self.program(True, *size)
         batch = devices.divisible(min(tiles_at_once(), power_of_two(max(map(len, waves.values())))))
-        with progress("Drawing", np.count_nonzero(arrays["holes"]), "pixel") as bar:
+        with progress("Drawing", int(np.count_nonzero(arrays["holes"])), "pixel") as bar:
             for _, wave in sorted(waves.items()):
                 cells = [(tile, holes) for tile, start in wave if (holes := holes_of(tile, start)).any()]
                 whole = len(cells) + -len(cells) % batch  # a smaller batch would be compiled anew

@@ -14,7 +14,7 @@ from image_transformer.model.image_model import ImageModel
 KINDS = {
     "plain": ("none", {"layers": 2, "radius": 2}),
     "classes": ("class", {"window_rows": 2, "macaron": False, "order": "raster"}),
-    "upscaler": ("small_image", {"encoder_layers": 0, "source_filter": True, "upscale_factor": 3}),
+    "upscaler": ("small_image", {"encoder_layers": 0, "residual": True, "upscale_factor": 3}),
     "inpainter": ("mask", {}),
 }
 

@@ -38,9 +38,9 @@ def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray,
         free = not maps.exists() or (maps.is_dir() and not any(maps.iterdir()))
         require(free, f"{maps} is in the way. The maps need a new or empty folder.")
         maps.mkdir(parents=True, exist_ok=True)
-    rows = []
+    (source, recipe), rows = images.origin, []
     with progress("Scoring", len(images)) as bar, ThreadPoolExecutor(1) as pool:
-        for number, (name, picture) in enumerate(whole_pictures(*images.origin, images.rows)):
+        for number, (name, picture) in enumerate(whole_pictures(source, recipe, images.rows)):
             files = pool.submit(in_files, picture[None])
             label = images.labels[number : number + 1] if run.label_names else None
             (bits,) = run.bits(picture[None], label)

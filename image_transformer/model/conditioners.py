@@ -16,6 +16,7 @@ from jaxtyping import Float, Int, Integer, Key, Shaped
 from image_transformer.data.dataset import shrink
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.decoding import Tokens
+from image_transformer.layers.functional import relu
 from image_transformer.layers.patterns import Layout, StepPositions, rows
 from image_transformer.layers.primitives import DropoutKey, Hidden, linear
 from image_transformer.layers.transformer import Transformer
@@ -111,6 +112,14 @@ class Conditioner(Part, nnx.Module):
         """What is added to the guess, once the transformer has given `hidden`."""
         return None
 
+    def estimate(self, encoded: Any) -> Float[Array, "batch length channels"] | None:
+        """A kind may estimate every value. The embedding then sees how far the earlier ones differ from that."""
+        return None
+
+    def loss(self, images: Images) -> Float[Array, " batch"] | None:
+        """What training minimises besides the bits."""
+        return None
+
 
 class ClassLabel(Conditioner, name="class"):
     """A learned vector for the label is added to every token. Label dropout trains one more label, "any"."""
@@ -166,7 +175,7 @@ class LowResolution(Conditioner, name="small_image"):
     upscale_factor: Annotated[int, Range(2)] = 4
     encoder_layers: Annotated[int, Range(0)] = 0
     cross_attention: bool = True  # without it, the encoder's output is added to the pixels that it lies over
-    source_filter: bool = False  # an adaptive filter over the low-resolution pixels improves the guess
+    residual: bool = False  # the model predicts how the image differs from a learned enlargement
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
         (height, width, channels), factor = order.image_shape, self.upscale_factor
@@ -179,8 +188,10 @@ class LowResolution(Conditioner, name="small_image"):
         self.surroundings = Surroundings(config, order, factor, rngs) if direct else None
         aligned = self.encoder_layers and not self.cross_attention
         self.aligned_encoder = AlignedEncoder(config, order, factor, self.encoder_layers, rngs) if aligned else None
-        self.filter = AdaptiveFilter(config, 2 * len(AROUND) + 1, rngs) if self.source_filter and direct else None
-        self.receptive_radius, self.input_stride = math.inf if self.encoder_layers else 2 * factor, factor
+        self.enlarger = Enlarger(config, channels, factor, rngs) if self.residual else None
+        self.filter = AdaptiveFilter(config, 2 * len(AROUND) + 1, rngs) if self.residual else None
+        cells = 2 + (math.ceil(config.radius / factor) if self.residual else 0)
+        self.receptive_radius, self.input_stride = math.inf if self.encoder_layers else cells * factor, factor
         self.memory_length = len(self.encoder.order) if self.encoder else 0
         self.encoded_size = height * width * (2 * len(AROUND) * channels * direct + config.width * bool(aligned))
 
@@ -195,6 +206,8 @@ class LowResolution(Conditioner, name="small_image"):
             "This embedding sees the low-resolution image only through an encoder with cross-attention. "
             "Set model.encoder_layers, and keep model.cross_attention.",
         )
+        fits = config.embedding == "neighbourhood" and config.part("distribution").reads_guess
+        require(fits or not cls.residual, "model.residual needs the neighbourhood embedding and a channel mixture.")
 
     @classmethod
     def cross_attends(cls) -> bool:
@@ -203,9 +216,20 @@ class LowResolution(Conditioner, name="small_image"):
     def derive(self, images: Any) -> Any:
         return shrink(images, self.upscale_factor)
 
-    def encode(self, given: Images, key: DropoutKey) -> tuple[Array | None, Array | None]:
+    def encode(self, given: Images, key: DropoutKey) -> tuple[Array | None, Any]:
         encoder = self.encoder or self.aligned_encoder
-        return encoder(given, key) if encoder else None, self.surroundings.levels(given) if self.surroundings else None
+        enlarged = jax.lax.stop_gradient(self.enlarger(given)) if self.enlarger else None
+        levels = self.surroundings.levels(given, enlarged) if self.surroundings else None
+        return encoder(given, key) if encoder else None, levels
+
+    def estimate(self, encoded: Any) -> Float[Array, "batch length channels"] | None:
+        return encoded[1][1] if self.enlarger else None
+
+    def loss(self, images: Images) -> Float[Array, " batch"] | None:
+        """The enlarger learns from the squared error alone, on a logarithmic scale as in PSNR."""
+        if not self.enlarger:
+            return None
+        return jnp.log1p(jnp.square(self.enlarger(self.derive(images)) - images).mean((1, 2, 3)))
 
     def memory(self, encoded: Any) -> Hidden | None:
         return encoded[0] if self.encoder else None
@@ -276,6 +300,36 @@ class AlignedEncoder(nnx.Module):
         return grid.reshape(len(x), len(self.large), -1).at[:, self.large.cells].get(unique_indices=True)
 
 
+def cubic(small: Array, factor: int) -> Array:
+    batch, height, width, channels = small.shape
+    return jax.image.resize(small, (batch, factor * height, factor * width, channels), "cubic")
+
+
+class Enlarger(nnx.Module):
+    """A small network corrects the cubic enlargement from 5 x 5 pixels, and each square keeps its mean.
+
+    It has no biases, so an edge gets the same shape at any contrast.
+    """
+
+    WIDTH = 128
+
+    def __init__(self, config: Any, channels: int, factor: int, rngs: nnx.Rngs) -> None:
+        self.factor, inputs, outputs = factor, 25 * channels, factor**2 * channels
+        self.first, self.second = (linear(config, count, self.WIDTH, rngs) for count in (inputs, self.WIDTH))
+        self.last, self.skip = (linear(config, count, outputs, rngs, last=True) for count in (self.WIDTH, inputs))
+
+    def __call__(self, sources: Images) -> Float[Array, "batch rows columns channels"]:
+        (batch, height, width, channels), small, factor = sources.shape, sources.astype(jnp.float32), self.factor
+        padded = jnp.pad(small, ((0, 0), (2, 2), (2, 2), (0, 0)), "edge")
+        x = jnp.concatenate([padded[:, r : r + height, c : c + width] - small for r, c in np.ndindex(5, 5)], -1)
+        hidden = relu(self.first(x))
+        change = (self.last(relu(self.second(hidden)) + hidden) + self.skip(x)).astype(jnp.float32) / 8
+        squares = change.reshape(batch, height, width, factor, factor, channels).swapaxes(2, 3)
+        squares += cubic(small, factor).reshape(squares.shape)
+        squares += small[:, :, None, :, None] - squares.mean((2, 4), keepdims=True)
+        return squares.reshape(batch, factor * height, factor * width, channels)
+
+
 class Surroundings(nnx.Module):
     """The fast recipe shows each pixel the low-resolution image around it, as differences from the embedding's guess.
 
@@ -287,26 +341,28 @@ class Surroundings(nnx.Module):
         self.input = linear(config, 2 * (2 * len(AROUND) + 1) * order.token_channels, config.width, rngs)
         self.place_in_square = LearnedVectors(config, factor**2, rngs)
 
-    def levels(self, sources: Images) -> Float[Array, "batch length 18 channels"]:
-        """Each token's 3 x 3 pixels of the low-resolution image, then 3 x 3 of its cubic enlargement."""
-        small = sources.astype(jnp.float32)
-        enlarged = jax.image.resize(small, (len(small), *self.order.image_shape), "cubic")
-        coordinates = self.order.coordinates
-        return jnp.concatenate([around(small, coordinates // self.factor), around(enlarged, coordinates)], 2)
+    def levels(self, sources: Images, estimate: Array | None) -> tuple[Array, Array | None]:
+        """Each token's 3 x 3 pixels of the low-resolution image, then 3 x 3 of its enlargement; and any estimate."""
+        small, coordinates = sources.astype(jnp.float32), self.order.coordinates
+        enlarged = cubic(small, self.factor) if estimate is None else estimate
+        levels = jnp.concatenate([around(small, coordinates // self.factor), around(enlarged, coordinates)], 2)
+        return levels, None if estimate is None else self.order.to_tokens(estimate)
 
-    def relative(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array:
+    def relative(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Array:
         """The levels and the mean that is needed, less the guess: [batch, tokens, 19, channels]."""
         area, within = self.factor**2, self.order.coordinates % self.factor
         square = np.indices((self.factor, self.factor)).reshape(2, -1).T - within[:, None]  # [tokens, area, 2]
         earlier = rows(self.order.neighbours(square), positions)
-        known = earlier[..., None] >= 0
-        levels = at(levels, positions)
-        own = levels[:, :, len(AROUND) // 2]
-        needed = (area * own - (tokens[:, earlier] * known).sum(2)) / (area - known.sum(1))
+        known, levels, estimate = earlier[..., None] >= 0, at(encoded[0], positions), encoded[1]
+        if estimate is None:
+            own = levels[:, :, len(AROUND) // 2]
+            needed = (area * own - (tokens[:, earlier] * known).sum(2)) / (area - known.sum(1))
+        else:  # it has the square's mean, so the rest must undo what the earlier pixels added to it
+            needed = at(estimate, positions) - ((tokens - estimate)[:, earlier] * known).sum(2) / (area - known.sum(1))
         return jnp.concatenate([levels, needed.clip(0, 255)[:, :, None]], 2) - guess[:, :, None]
 
-    def __call__(self, levels: Array, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden:
-        relative = self.relative(levels, tokens, guess, positions).reshape(*guess.shape[:2], -1)
+    def __call__(self, encoded: Any, tokens: Tokens, guess: Guess, positions: StepPositions) -> Hidden:
+        relative = self.relative(encoded, tokens, guess, positions).reshape(*guess.shape[:2], -1)
         place = rows(self.order.coordinates % self.factor @ [self.factor, 1], positions)
         return self.input.of_joined(*differences(relative)) + self.place_in_square(place)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 
 from image_transformer.layers.decoding import Tokens
 from image_transformer.layers.patterns import StepPositions, rows
@@ -108,7 +108,7 @@ class Neighbourhood(Embedding, name="neighbourhood"):
         self.order, self.offsets = order, order.within(self.radius)
         self.project = linear(config, (2 * len(self.offsets) + 1) * order.token_channels, config.width, rngs)
 
-    def __call__(self, tokens: Tokens, positions: StepPositions) -> Embedded:
+    def __call__(self, tokens: Real[Array, "batch length channels"], positions: StepPositions) -> Embedded:
         neighbours, adjacent = rows(self.order.neighbours(self.offsets), positions), len(self.order.adjacent())
         known = neighbours >= 0
         # Channels come first, since a CPU cannot vectorise over so short an axis.

@@ -44,7 +44,7 @@ def damage() -> np.ndarray:
             else:
                 shape = pen.rectangle if random.random() < 0.7 else pen.ellipse
                 shape([*start.tolist(), *(start + random.integers(4, 25, 2)).tolist()], 1)
-    return np.asarray(sheet)
+    return np.asarray(sheet.convert("L")) > 0
 
 
 def shifted(x: Array, down: int, right: int) -> Array:
@@ -58,7 +58,7 @@ def ray(known: Array, down: int, right: int) -> tuple[Array, Array]:
     """The first known pixel in a direction and the one behind it, each with its distance as a last channel."""
     pair = jnp.concatenate([known, shifted(known, down, right), jnp.ones_like(known[..., :1])], -1)
     pair, last = shifted(pair, down, right), np.arange(pair.shape[-1]) == pair.shape[-1] - 1
-    for stride in 2 ** np.arange(DOUBLINGS):
+    for stride in (2**n for n in range(DOUBLINGS)):
         further = shifted(pair, stride * down, stride * right) + (stride * last).astype(np.int16)
         pair = jnp.where(pair[..., :1] >= 0, pair, further)
     first, second = jnp.split(pair[..., :-1], 2, -1)

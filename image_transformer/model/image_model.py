@@ -22,9 +22,9 @@ from image_transformer.layers.patterns import Layout, Pattern, StepPositions, Wi
 from image_transformer.layers.primitives import DropoutKey, Linear, TransformerConfig, split_keys
 from image_transformer.layers.transformer import LayerCache, Transformer
 from image_transformer.messages import require
-from image_transformer.model.conditioners import Augmentation, Conditioner, Images
+from image_transformer.model.conditioners import Augmentation, Conditioner, Images, at
 from image_transformer.model.distributions import Context, Distribution, Mixture
-from image_transformer.model.embeddings import Embedding, PositionEncoding
+from image_transformer.model.embeddings import GREY, Embedding, PositionEncoding
 from image_transformer.model.holes import Holes
 from image_transformer.model.orders import Order
 from image_transformer.model.patterns import AttentionPattern
@@ -196,7 +196,10 @@ class ImageModel(nnx.Module):
         trace: Trace | None = None,
     ) -> tuple[Context, list[LayerCache]]:
         """The embedding and the transformer, over all tokens or over one decoding step's with the KV cache."""
-        x, guess, neighbours = self.embedding(tokens, positions)
+        parts = [(self.conditioners[keyword], encoded) for keyword, encoded in condition.encoded.items()]
+        estimates = [x - GREY for part, encoded in parts if (x := part.estimate(encoded)) is not None][:1]
+        x, guess, neighbours = self.embedding(tokens - sum(estimates), positions)
+        guess += sum(at(estimate, positions) for estimate in estimates)
         x += self.positions(positions)
         for keyword, encoded in condition.encoded.items():
             if (added := self.conditioners[keyword](encoded, tokens, guess, positions)) is not None:
@@ -205,7 +208,6 @@ class ImageModel(nnx.Module):
         if condition.augmentation is not None:
             x += condition.augmentation[:, None]
         hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key, trace)
-        parts = [(self.conditioners[keyword], encoded) for keyword, encoded in condition.encoded.items()]
         corrections = [part.correction(encoded, tokens, guess, positions, hidden) for part, encoded in parts]
         corrections += [self.filter(hidden, neighbours)] if self.filter and neighbours is not None else []
         known = [part.known(encoded, positions) for part, encoded in parts if isinstance(part, Holes)]
@@ -253,6 +255,9 @@ class ImageModel(nnx.Module):
         """The "loss", which is bits/dim and any loss terms; the "metric", which is bits/dim; and the terms' metrics."""
         outputs = self.forward(batch, key)
         values = dict.fromkeys(("loss", "metric"), outputs.bits.mean((1, 2, 3)))
+        for _, part in sorted(self.conditioners.items()):
+            if (own := part.loss(self.order.to_images(outputs.tokens))) is not None:
+                values["loss"] += own
         for name, term in sorted(self.loss_terms.items()):
             added, metrics = term(self, outputs), term.metrics(self, outputs)
             each = all(jnp.shape(value) == values["loss"].shape for value in (added, *metrics.values()))

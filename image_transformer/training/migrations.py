@@ -27,7 +27,7 @@ ALWAYS_STORED |= {"optimizer.muon_learning_rate", "train.shard_state", "train.ch
 def added_since(version: int) -> set[str]:
     """The settings that a stored config of this format may lack, since their defaults are what it did."""
     added = {3: {"train.cpu_round_values", *(f"model.{name}" for name in ADDED)}}
-    added |= {4: {"model.cross_attention", "model.mirror_only"}, 5: {"model.source_filter"}}
+    added |= {4: {"model.cross_attention", "model.mirror_only"}, 5: {"model.residual"}}
     return {key for since, keys in added.items() if version < since for key in keys}
 
 
