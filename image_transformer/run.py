@@ -197,6 +197,7 @@ class Run(Sampler, TrainedModel[Config]):
         require_drawable(*shape[:2])
         images, sampler = checked_images(images, shape), self.sampler(temperature, top_k, top_p, seed, guidance)
         if (known := given.get("known")) is not None and "known" in self.conditioners and mask is None:
+            require(not keep_rows, "`known` already says what is kept, so it takes no rows to keep.")
             known = self.conditioners["known"].checked(known, len(images), shape)
             images, mask = known.clip(0).astype(np.uint8), known[..., 0] < 0
         holes = holes_in(images, keep_rows, mask)
@@ -235,7 +236,8 @@ class Run(Sampler, TrainedModel[Config]):
         )
 
     def levels(self, temperature: Level, guidance: Level) -> tuple[float, float]:
-        """The temperature and the guidance, each 1 unless it is given."""
+        """The temperature and the guidance, each 1 unless it is given. A repair is meant to pass unseen, so is cooler."""
+        temperature = UPSCALING_TEMPERATURE if temperature is None and "known" in self.conditioners else temperature
         levels = [1 if level is None else level for level in (temperature, guidance)]
         require(not any(map(np.ndim, levels)), "Only a cascade takes a temperature or a guidance for each stage.")
         return tuple(np.array(levels, float).tolist())

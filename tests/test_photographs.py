@@ -5,10 +5,13 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from skimage import data
 from tiny import TINY, call, noise, opened, write_pictures
 
 import image_transformer as it
+from image_transformer.data.dataset import shrink
 from image_transformer.data.patches import FreshPatches
+from image_transformer.evaluation.scores import bicubic
 from image_transformer.pictures import file_bits_per_dim
 from image_transformer.training.batches import Batches
 
@@ -80,6 +83,33 @@ def test_native_scores_leave_out_pictures_that_were_trained_on(patch_run, album,
     write_pictures(tmp_path, ["a.png", "b.png"], [it.read_images(album / "train/tall.png", None)[0], new[0]])
     score = it.evaluate(patch_run, tmp_path, native=True)
     assert (score.images, score.bits_per_dim) == (1, pytest.approx(patch_run.bits(new).mean()))
+
+
+def test_native_scores_are_refused_where_only_bands_were_held_out(patch_run, album):
+    run = it.load(patch_run.folder.path)
+    run.config = it.read_config(None, {"data.source": str(album / "train")}, run.config)
+    with pytest.raises(it.UserError, match="only bands"):
+        it.evaluate(run, album / "test/../train", native=True)
+
+
+def test_the_shipped_models_enlarge_and_repair_a_photograph(tmp_path):
+    truth, mask = data.chelsea()[None, 80:128, 140:180], np.eye(48, 40, dtype=bool) | np.eye(48, 40, 1, dtype=bool)
+    pictures = shrink(truth, 4)[0], np.where(mask[..., None], 255, truth[0]), np.uint8(255) * mask[..., None]
+    write_pictures(tmp_path, ["small.png", "scratched.png", "mask.png"], pictures)
+    call("upscale", "pretrained:upscale", tmp_path / "small.png", "--average", 8, "--out", tmp_path / "a.png")
+    call(
+        "complete",
+        "pretrained:inpaint",
+        tmp_path / "scratched.png",
+        "--mask",
+        tmp_path / "mask.png",
+        "--out",
+        tmp_path / "b.png",
+    )
+    enlarged, repaired = it.read_images([tmp_path / "a.png", tmp_path / "b.png"], None) - truth.astype(float)
+    assert np.square(enlarged).mean() < np.square(bicubic(shrink(truth, 4), 4) - truth.astype(float)).mean()
+    assert not repaired[~mask].any()
+    assert np.abs(repaired[mask]).mean() < 8
 
 
 def test_complete_keeps_each_pictures_size(patch_run, album, tmp_path):

@@ -139,8 +139,10 @@ def test_nothing_inside_a_hole_is_seen_and_all_its_sides_are():
 
 
 def test_training_holes_do_not_depend_on_what_they_hide():
-    derive, images = local_run("inpainter").conditioners["known"].derive, noise(16, (32, 32, 3))
-    known = np.asarray(derive(images))
+    part, images = local_run("inpainter").conditioners["known"], noise(16, (32, 32, 3))
+    known, derive = np.asarray(part.derive(images)), part.derive
+    of_one_image = part.derive_at_random(jax.numpy.asarray(images[[0] * 8]), jax.random.split(jax.random.key(0), 8))
+    assert len({holes.tobytes() for holes in np.asarray(of_one_image)}) == 8
     assert 0.2 < (known < 0).mean() < 0.5
     assert len({holes.tobytes() for holes in known < 0}) == 16
     assert np.array_equal(derive(np.where(known < 0, 7, images)), known)

@@ -75,7 +75,7 @@ def evaluate(args: argparse.Namespace) -> None:
     if args.maps:
         from image_transformer.commands.outputs import require_harmless
 
-        require_harmless(args.maps, [run.folder], [args.data])
+        require_harmless(args.maps, [run.folder], [args.data], "--maps")
     score = it.evaluate(run, *options, args.unconditional, args.prove, args.native, args.maps)
     fields = asdict(score)
     more = (fields.pop("proof") or {}) | (fields.pop("native") or {})
@@ -221,6 +221,7 @@ def parser() -> Parser:
         add("--out", type=local_path, required=True, metavar="PATH", help="a .png, .npy, .npz or folder")
         several: Any = "+" if name == "sample" else None
         usual = f"default: {UPSCALING_TEMPERATURE if name == 'upscale' else 1}, or a cascade's own"
+        usual += f", or {UPSCALING_TEMPERATURE} for an inpainting run" * (name == "complete")
         add("--temperature", type=per_stage, nargs=several, metavar="T", help=f"0 is greedy ({usual}); {PER_STAGE}")
         add("--top-k", type=int, metavar="K", help="sample from the K likeliest values")
         add("--top-p", type=float, metavar="P", help="sample from the likeliest values that make up this share")

@@ -14,20 +14,22 @@ from image_transformer.training.folder import STORED, RunFolder, known_data
 __all__ = ["require_harmless"]
 
 
-def require_harmless(out: Path, runs: Iterable[RunFolder], data: Iterable[str | Path | None] = ()) -> None:
+def require_harmless(
+    out: Path, runs: Iterable[RunFolder], data: Iterable[str | Path | None] = (), option: str = "--out"
+) -> None:
     """Refuse an output that would harm the `runs` or other `data` that the command reads, or any known run's data."""
     written = Path(os.path.realpath(out))
     for folder in (*out.absolute().parents, *written.parents):
         if is_run(folder):
             top = "".join(Path(os.path.relpath(written, os.path.realpath(folder))).parts[:1])
             linked = top == ".." and ".." not in out.parts
-            require(not linked, f"--out {out} leads out of the run {folder} by a symbolic link. Choose another.")
-            require(top not in STORED, f"--out {out} is part of the run {folder}. Choose another.")
+            require(not linked, f"{option} {out} leads out of the run {folder} by a symbolic link. Choose another.")
+            require(top not in STORED, f"{option} {out} is part of the run {folder}. Choose another.")
     own = {source for run in runs for source in sources_of(run)} | {str(source) for source in data if source}
     met = [name for name in own - {*BUILT_IN} if any(reaches(place, written) for place in real_places(Path(name)))]
     met += [name for run, name in known_data() if name not in BUILT_IN and reaches(Path(name), written) and is_run(run)]
     if met:
-        raise UserError(f"--out {out} would overwrite or add to the data at {min(met)}. Choose one outside it.")
+        raise UserError(f"{option} {out} would overwrite or add to the data at {min(met)}. Choose one outside it.")
 
 
 def sources_of(run: RunFolder) -> Iterator[str]:

@@ -62,12 +62,15 @@ def options(args: Namespace) -> tuple[Any, Any, int, Any]:
 
 def complete(args: Namespace) -> None:
     run, mask = load_for(args), read_mask(args.mask) if args.mask else None
-    if mask is not None and not args.size:
+    for part in (own for keyword, own in run.conditioners.items() if keyword != "known" and is_derived(own)):
+        say(f"This run is also given the {part.noun}, which is made from the whole picture.")
+    if mask is not None:
+        require(not args.size, "--mask returns the rest of a picture unchanged, so it takes no --size.")
         for name, (height, width) in ((own, size) for own in args.images for size in sizes_in(own)):
             sizes = f"{name} is {width} x {height}, and the mask {mask.shape[1]} x {mask.shape[0]}"
             require((height, width) == mask.shape, f"{sizes}. They must have one size.")
         require(not run.tie or mask.shape == run.image_shape[:2], run.tied("inpaint"))
-    if keeps_size(args, run) or (mask is not None and not run.tie and not args.size):
+    if keeps_size(args, run) or (mask is not None and not run.tie):
         return at_own_size(args, run, partial(run.complete, keep_rows=args.keep_rows, mask=mask), 1)
     if run.tie and not args.size and any(sizes_in(name).keys() != {run.image_shape[:2]} for name in args.images):
         say(run.tied())
@@ -76,8 +79,6 @@ def complete(args: Namespace) -> None:
     batches = drawn(args, run, images, args.keep_rows, args.temperature, labels=labels, mask=mask)
     kept = np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), pictures)
     before = {"kept": kept}
-    for part in filter(is_derived, run.conditioners.values()):
-        say(f"This run is also given the {part.noun}, which is made from the whole picture.")
     if part := run.conditioners.get("sources"):
         before["given"] = part.derive(pictures).repeat(part.upscale_factor, 1).repeat(part.upscale_factor, 2)
     write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}), labels)
@@ -119,11 +120,8 @@ def drawn(
 ) -> Iterable:
     if args.average == 1:
         return run.sample_in_batches(images, keep_rows or 0, level, *options(args), **given)
-    return [
-        run.complete(
-            images, keep_rows, level, *options(args)[:3], guidance=args.guidance, average=args.average, **given
-        )
-    ]
+    mean = partial(run.complete, guidance=args.guidance, average=args.average, **given)
+    return (mean(own, keep_rows, level, *options(args)[:3]) for own in [images])  # only once --out has been checked
 
 
 def keeps_size(args: Namespace, run: Run | Cascade) -> bool:

@@ -76,7 +76,7 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
         call = {
             "score": lambda: run.bits(images, **given),
             "sample": lambda: run.sample(count, **given),
-            "complete": lambda: run.complete(images, shape[0] // 2, **given),
+            "complete": lambda: run.complete(images, shape[0] // 2, **given | {"known": None}),
         }[job]
         first, times = timed(call), [timed(call)]
         while sum(times) < seconds:

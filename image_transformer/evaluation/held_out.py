@@ -12,7 +12,7 @@ import numpy as np
 from image_transformer.cascade import Cascade
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.folders import is_array, is_tfds
-from image_transformer.data.loading import open_dataset
+from image_transformer.data.loading import FEW_PICTURES, open_dataset
 from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLIT_NAMES, SPLITS, as_text
 from image_transformer.messages import UserError, require, say
@@ -65,9 +65,15 @@ def pick_images(run: Run | Cascade, data: str | Path | None, split: str | None, 
         require_at_hand(config.source, config.data_dir)
     own, shape = config == run.config.data, (0, 0, run.image_shape[2]) if whole else run.image_shape
     dataset = open_for(run.folder, config, shape, own)
-    # A list of pictures never has the fingerprint of their patches.
-    changed = not own if whole else dataset.fingerprint != run.folder.record["data"]["fingerprint"]
-    if changed and own:
+    changed = dataset.fingerprint != run.folder.record["data"]["fingerprint"]
+    if whole:  # a list of pictures never has the fingerprint of their patches
+        changed = dataset.source != run.config.data.source
+        in_bands = config.fit == "patches" and name not in dataset.given and len(dataset.first) < FEW_PICTURES
+        require(
+            changed or not in_bands,
+            f"The run held out only bands of the pictures in {dataset.source}. For --native, give others as --data.",
+        )
+    if changed and own and not whole:
         say(f"{dataset.source} has changed since the run was trained on it.")
     elif changed and "all" in dataset.given and not split:
         name = "all"

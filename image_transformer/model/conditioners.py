@@ -72,6 +72,10 @@ class Conditioner(Part, nnx.Module):
         """Training derives each image's input, such as its low-resolution copy, by this."""
         raise NotImplementedError
 
+    def derive_at_random(self, images: Images, key: Key[Array, " batch"]) -> Array:
+        """A kind may give a training image another input each time."""
+        return self.derive(images)
+
     def default(self, count: int, sampling: bool) -> np.ndarray | None:
         """The input to use where a user gives none, or None to derive it from the images."""
         return None

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Key, UInt32
 from PIL import Image, ImageDraw, ImageFont
 
 from image_transformer.data.source import ImageShape
@@ -45,6 +46,14 @@ def damage() -> np.ndarray:
                 shape = pen.rectangle if random.random() < 0.7 else pen.ellipse
                 shape([*start.tolist(), *(start + random.integers(4, 25, 2)).tolist()], 1)
     return np.asarray(sheet.convert("L")) > 0
+
+
+def with_holes(images: Any, places: UInt32[Array, " batch"]) -> Array:
+    """The highest bits of each number give a place on the sheet."""
+    top, left = jnp.divmod(places[:, None] >> 12, SHEET)
+    rows, columns = (top + np.arange(images.shape[1])) % SHEET, (left + np.arange(images.shape[2])) % SHEET
+    holes = jnp.asarray(damage())[rows[:, :, None], columns[:, None]].at[:, 0, 0].set(False)
+    return jnp.where(holes[..., None], -1, images.astype(jnp.int16))
 
 
 def shifted(x: Array, down: int, right: int) -> Array:
@@ -87,12 +96,12 @@ class Holes(Conditioner, name="mask"):
         require(fits, 'model.conditioning = "mask" needs whole pixels and model.distribution = "channel_mixture".')
 
     def derive(self, images: Any) -> Array:
-        """The top left pixel chooses the holes. It is in none, so their shape tells nothing of what they hide."""
+        """For a score, the top left pixel chooses the holes. It is in none, so they tell nothing of what they hide."""
         seed = (images[:, 0, 0].astype(jnp.uint32) << 8 * jnp.arange(images.shape[3], dtype=jnp.uint32)).sum(1)
-        top, left = jnp.divmod((seed[:, None] + 1) * jnp.uint32(0x9E3779B1) >> 12, SHEET)
-        rows, columns = (top + np.arange(images.shape[1])) % SHEET, (left + np.arange(images.shape[2])) % SHEET
-        holes = jnp.asarray(damage())[rows[:, :, None], columns[:, None]].at[:, 0, 0].set(False)
-        return jnp.where(holes[..., None], -1, images.astype(jnp.int16))
+        return with_holes(images, (seed + 1) * jnp.uint32(0x9E3779B1))
+
+    def derive_at_random(self, images: Images, key: Key[Array, " batch"]) -> Array:
+        return with_holes(images, jax.vmap(lambda own: jax.random.bits(jax.random.fold_in(own, SHEET)))(key))
 
     def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
         known = super().checked(given, count, image_shape)

@@ -230,13 +230,18 @@ class ImageModel(nnx.Module):
     def can_be_guided(self) -> bool:
         return self.has_null_input or "autoguidance" in self.loss_terms
 
-    def given(self, batch: Batch) -> Batch:
+    def given(self, batch: Batch, key: DropoutKey = None) -> Batch:
         """Each conditioner's input: the batch's own, or else the one that belongs to its images."""
-        parts = sorted(self.conditioners.items())
-        return {name: batch[name] if name in batch else part.derive(batch["images"]) for name, part in parts}
+
+        def derived(part: Conditioner) -> Array:
+            return part.derive(batch["images"]) if key is None else part.derive_at_random(batch["images"], key)
+
+        return {
+            name: batch[name] if name in batch else derived(part) for name, part in sorted(self.conditioners.items())
+        }
 
     def condition(self, batch: Batch, key: DropoutKey = None) -> Condition:
-        given = self.given(batch)
+        given = self.given(batch, key)
         keys = [key] if len(given) == 1 else split_keys(key, len(given))
         encoded = {name: self.conditioners[name].encode(given[name], keys[n]) for n, name in enumerate(given)}
         memories = [tokens for name in given if (tokens := self.conditioners[name].memory(encoded[name])) is not None]

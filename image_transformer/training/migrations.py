@@ -1,7 +1,7 @@
 """How what earlier releases stored is read today. Nothing else knows their names.
 
 Format 2 changed only the rules for reading data. In format 3 parts own their settings, and some weights have moved.
-Format 4 adds cascades and exports, and format 5 a setting.
+Format 4 adds cascades and exports, and format 5 a setting and fresh patches.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from image_transformer.settings import Settings, declared_in
 from image_transformer.training.optimizers import is_hidden_matrix
 
 FORMAT_VERSION = 5
+FRESH_PATCHES_SINCE = 5  # a run that began earlier resumes with the patches that it had
 ADDED = {"norm", "activation", "qk_norm", "biases", "initialisation", "input_dropout", "loss_terms"}
 # A stored config used to list these whatever its kinds were.
 NOW_OWNED = {"radius", "colour_differences", "adaptive_filter", "window_rows", "components", "mixture_width"}

@@ -32,6 +32,7 @@ from image_transformer.run import Run, folder_of, is_shipped, load_run, name_of
 from image_transformer.settings import read_toml
 from image_transformer.tiles import is_local
 from image_transformer.training.folder import RunFolder
+from image_transformer.training.migrations import FRESH_PATCHES_SINCE
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.optimizers import OptimizerConfig
 from image_transformer.training.runs import begin
@@ -159,8 +160,9 @@ def set_up(
     if init_from:
         metadata["init_from"] = portable_name(init_from)
     hashes = np.union1d(splits["train"].marks, start.hashes)
+    fresh = splits["train"].patches and not (folder.begun and folder.first_format_version < FRESH_PATCHES_SINCE)
     with hosts.together():
-        training = FreshPatches(splits["train"], config.train.seed) if splits["train"].patches else splits["train"]
+        training = FreshPatches(splits["train"], config.train.seed) if fresh else splits["train"]
     return Job(config, model, training, held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
 
 
