@@ -236,7 +236,7 @@ class Run(Sampler, TrainedModel[Config]):
         )
 
     def levels(self, temperature: Level, guidance: Level) -> tuple[float, float]:
-        """The temperature and the guidance, each 1 unless it is given. A repair is meant to pass unseen, so is cooler."""
+        """The temperature and the guidance, each 1 unless it is given. A repair is cooler, so as to pass unseen."""
         temperature = UPSCALING_TEMPERATURE if temperature is None and "known" in self.conditioners else temperature
         levels = [1 if level is None else level for level in (temperature, guidance)]
         require(not any(map(np.ndim, levels)), "Only a cascade takes a temperature or a guidance for each stage.")

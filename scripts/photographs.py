@@ -18,7 +18,7 @@ from image_transformer.data.loading import read_whole
 from image_transformer.evaluation.native import bits_map
 from image_transformer.evaluation.scores import bicubic
 
-SIDE = 96
+SIDE = 80
 
 
 def psnr(results: np.ndarray, truths: np.ndarray, mask: np.ndarray | None = None) -> str:

@@ -9,7 +9,7 @@ from tiny import noise, random_run
 
 import image_transformer as it
 from image_transformer import tiles
-from image_transformer.model.image_model import ImageModel
+from image_transformer.model.image_model import ImageDecoder, ImageModel
 
 KINDS = {
     "plain": ("none", {"layers": 2, "radius": 2}),
@@ -52,26 +52,23 @@ def test_tiles_give_the_bits_of_one_whole_pass(kind, size):
 
 @pytest.mark.parametrize(("kind", "size"), [("plain", (19, 200)), ("upscaler", (27, 201)), ("inpainter", (47, 190))])
 def test_tiles_draw_what_one_whole_pass_draws(kind, size):
-    """Greedy choices need no noise, and holes that are far apart make the tiles skip passes."""
+    """The top choice needs no noise, and holes that are far apart make the tiles skip passes."""
     run, images = local_run(kind), noise(1, (*size, 3))
     holes = np.random.default_rng(0).random((1, *size)) < np.where(np.arange(size[1]) // 40 % 2, 0.003, 0.5)
     given = (
         {"known": np.where(holes[..., None], np.int16(-1), images)} if kind == "inpainter" else given_for(run, images)
     )
     batch = {"images": images, "holes": holes, "numbers": np.arange(1), **given}
-    (drawn,) = run.sampler(0, None, None, 0, 1)(batch)
+    (drawn,) = run.sampler(1, None, 1e-9, 0, 1)(batch)
     assert np.array_equal(drawn[~holes], images[~holes])
     # Rounding may tip a tie, so each choice is judged given the tiles' own earlier ones.
-    assert (whole_pass(run, greedy_choices, batch | {"images": drawn}) == drawn)[holes].mean() > 0.999
+    assert (whole_pass(run, top_choices, batch | {"images": drawn}) == drawn)[holes].mean() > 0.999
 
 
-def greedy_choices(model, batch):
+def top_choices(model, batch):
+    decoder = ImageDecoder(model, batch)
     context, tokens, _ = model.forward(batch)
-    scores = [
-        model.channel_log_probs(context, tokens, c)
-        + model.distribution.logistics(context, tokens, c).ends_without_tails()
-        for c in range(3)
-    ]
+    scores = [decoder.channel_log_probs(context, tokens, c) for c in range(3)]
     return model.order.to_images(jax.numpy.stack(scores, 2)).argmax(-1)
 
 
@@ -119,6 +116,14 @@ def test_an_average_is_the_mean_of_different_samples():
     single = run.upscale(sources.repeat(64, 0), 1).reshape(2, 64, -1)
     errors = run.upscale(sources, 1, average=64).reshape(2, -1) - single.mean(1)
     assert 0.5 < (errors / (single.std(1) * np.sqrt(2 / 64) + 0.1)).std() < 1.3
+
+
+def test_cooling_leads_an_upscaler_to_its_estimate_which_shrinks_to_the_input():
+    run, sources = local_run("upscaler"), 120 + noise(2, (2, 2, 3)) // 64
+    estimate = np.asarray(run.model.conditioners["sources"].enlarger(jax.numpy.asarray(sources)))
+    np.testing.assert_allclose(estimate.reshape(2, 2, 3, 2, 3, 3).mean((2, 4)), sources, atol=1e-3)
+    assert np.abs(run.upscale(sources, 0) - estimate.clip(0, 255)).max() < 0.51
+    it.check(run)
 
 
 def test_nothing_inside_a_hole_is_seen_and_all_its_sides_are():

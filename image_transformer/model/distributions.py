@@ -26,6 +26,7 @@ class Context(NamedTuple):
     hidden: Hidden  # from the transformer
     guess: Guess  # from the embedding
     known: PixelValues | None = None  # the values that a conditioner gives outright, and -1 for the others
+    estimate: Guess | None = None  # a conditioner's, which reads no earlier pixel
 
 
 class Distribution(Part, nnx.Module):
@@ -101,6 +102,9 @@ class Logistics(NamedTuple):
         largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
         return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
 
+    def log_probs(self) -> Float[Array, "... 256"]:
+        return Logistics(*(parameter[..., None] for parameter in self)).log_mass(jnp.arange(256))
+
     def ends_without_tails(self) -> Float[Array, "... 256"]:
         """What to add to the log-probabilities so that 0 and 255 lose the tails that they take: 0 for other values.
 
@@ -141,8 +145,7 @@ class Mixture(Distribution):
         raise NotImplementedError
 
     def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
-        mixture = self.logistics(context, values, channel)
-        return Logistics(*(parameter[..., None] for parameter in mixture)).log_mass(jnp.arange(256))
+        return self.logistics(context, values, channel).log_probs()
 
     def log_likelihood(self, context: Context, values: PixelValues, channel: int) -> LogLikelihood:
         return self.logistics(context, values, channel).log_mass(values[..., channel])

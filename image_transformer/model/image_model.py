@@ -197,9 +197,10 @@ class ImageModel(nnx.Module):
     ) -> tuple[Context, list[LayerCache]]:
         """The embedding and the transformer, over all tokens or over one decoding step's with the KV cache."""
         parts = [(self.conditioners[keyword], encoded) for keyword, encoded in condition.encoded.items()]
-        estimates = [x - GREY for part, encoded in parts if (x := part.estimate(encoded)) is not None][:1]
-        x, guess, neighbours = self.embedding(tokens - sum(estimates), positions)
-        guess += sum(at(estimate, positions) for estimate in estimates)
+        estimate = next((x for part, encoded in parts if (x := part.estimate(encoded)) is not None), None)
+        x, guess, neighbours = self.embedding(tokens if estimate is None else tokens - estimate + GREY, positions)
+        if estimate is not None:
+            guess += (estimate := at(estimate, positions)) - GREY
         x += self.positions(positions)
         for keyword, encoded in condition.encoded.items():
             if (added := self.conditioners[keyword](encoded, tokens, guess, positions)) is not None:
@@ -210,8 +211,8 @@ class ImageModel(nnx.Module):
         hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key, trace)
         corrections = [part.correction(encoded, tokens, guess, positions, hidden) for part, encoded in parts]
         corrections += [self.filter(hidden, neighbours)] if self.filter and neighbours is not None else []
-        known = [part.known(encoded, positions) for part, encoded in parts if isinstance(part, Holes)]
-        return Context(hidden, sum((x for x in corrections if x is not None), guess), *known), cache
+        known = next((part.known(encoded, positions) for part, encoded in parts if isinstance(part, Holes)), None)
+        return Context(hidden, sum((x for x in corrections if x is not None), guess), known, estimate), cache
 
     def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch tokens 256"]:
         """A value that the model is given is certain."""
@@ -302,16 +303,23 @@ class ImageDecoder:
         return self.model.context(tokens.repeat(self.copies, 0), self.condition, positions, cache)
 
     def own_and_guided(self, context: Context, values: Array, channel: int) -> tuple[Array, Array]:
-        values = values.repeat(self.copies, 0)
-        own = guided = log_probs = self.model.channel_log_probs(context, values, channel)
-        if self.copies == 2:
-            own, unconditional = log_probs.reshape(-1, 2, *log_probs.shape[1:]).swapaxes(0, 1)
-            guided = jax.nn.log_softmax(unconditional + self.guidance * (own - unconditional))
-        if self.temperature is not None:
-            # An end bin holds a whole tail, so where the model is unsure, cooling would favour black and white.
-            mixture = cast(Mixture, self.model.distribution).logistics(context, values, channel)
-            guided += (1 - jnp.minimum(self.temperature, 1)) * mixture.ends_without_tails()[:: self.copies]
-        return own, guided
+        log_probs, tails = self.cooled(context, values.repeat(self.copies, 0), channel)
+        if self.copies == 1:
+            return log_probs, log_probs + tails
+        own, unconditional = log_probs.reshape(len(values), 2, *log_probs.shape[1:]).swapaxes(0, 1)
+        return own, jax.nn.log_softmax(unconditional + self.guidance * (own - unconditional)) + tails
+
+    def cooled(self, context: Context, values: Array, channel: int) -> tuple[Array, Any]:
+        """The log-probabilities for a temperature to act on, and what to add to them. At 1 they are the model's own."""
+        if self.temperature is None:
+            return self.model.channel_log_probs(context, values, channel), 0
+        mixture = cast(Mixture, self.model.distribution).logistics(context, values, channel)
+        warmth = jnp.minimum(self.temperature, 1)
+        if context.estimate is not None:  # each pixel follows the last, so narrower steps alone would still drift
+            pull = (1 - jnp.sqrt(warmth)) * (context.estimate[..., channel] - mixture.means)
+            mixture = mixture._replace(means=mixture.means + pull)
+        # An end bin holds a whole tail, so where the model is unsure, cooling would favour black and white.
+        return mixture.log_probs(), (1 - warmth) * mixture.ends_without_tails()[:: self.copies]
 
     def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
         return self.own_and_guided(context, values, channel)[1]
