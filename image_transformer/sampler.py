@@ -75,7 +75,7 @@ class Sampler:
         if (part := upscaler.conditioners.get("sources")) and np.ndim(sources) == 4:
             size = [part.upscale_factor * side for side in np.shape(sources)[1:3]]
             takes = not self.tie or np.shape(sources)[1:3] == part.shape[:2]
-            require(takes, f"The sources must be of shape [N, {str(part.shape)[1:-1]}]. {self.tied('upscale')}")
+            require(takes, f"This run takes sources of shape [N, {str(part.shape)[1:-1]}]. {self.tied('upscale')}")
         blank = upscaler.blank(len(sources), None if self.tie else size)
         return upscaler.complete(blank, 0, temperature, top_k, top_p, seed, sources=sources, average=average, **given)
 

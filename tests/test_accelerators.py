@@ -65,7 +65,7 @@ def test_any_head_size_gets_a_kernel_and_it_is_the_one_named(as_if_on_a_gpu, cha
 @pytest.mark.parametrize(("head_size", "largest", "fused"), [(8, 4, True), (12, 4, False), (8, 3, False)])
 def test_cudnn_decodes_where_it_can_take_the_kv_cache_as_it_is(as_if_on_a_gpu, monkeypatch, head_size, largest, fused):
     monkeypatch.setattr("image_transformer.layers.kernels.LARGEST_CUDNN_BATCH", largest)
-    config = tiny_config("raster", precision="mixed", head_size=head_size)
+    config = tiny_config("raster", precision="mixed", head_size=head_size, attention="window")
     assert ("cudnn" in lowered(config, (4, 6, 1))[1]) == fused
 
 

@@ -75,7 +75,7 @@ def complete(args: Namespace) -> None:
     if run.tie and not args.size and any(sizes_in(name).keys() != {run.image_shape[:2]} for name in args.images):
         say(run.tied())
     pictures, count = np.concatenate([read_at(name, run.image_shape) for name in args.images]), args.n or 4
-    images, labels = pictures.repeat(count, 0), labels_for(run, args.label, len(pictures) * count)
+    labels, images = labels_for(run, args.label, len(pictures) * count), pictures.repeat(count, 0)
     batches = drawn(args, run, images, args.keep_rows, args.temperature, labels=labels, mask=mask)
     kept = np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), pictures)
     before = {"kept": kept}
