@@ -62,7 +62,7 @@ def draw(folder: Path) -> None:
     face, run = data.astronaut()[None, 16:240, 112:336], it.load("pretrained:upscale")
     small = shrink(face, 4)
     results = {"input": small.repeat(4, 1).repeat(4, 2), "bicubic": bicubic(small, 4), "upscale": run.upscale(small)}
-    results |= {"--average 16": run.upscale(small, average=16), "original": face}
+    results["original"] = face
     save_row(folder / "enlarged.png", {title: images[0] for title, images in results.items()})
 
     cat = data.chelsea()
