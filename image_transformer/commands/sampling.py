@@ -121,7 +121,9 @@ def drawn(
     if args.average == 1:
         return run.sample_in_batches(images, keep_rows or 0, level, *options(args), **given)
     mean = partial(run.complete, guidance=args.guidance, average=args.average, **given)
-    return (mean(own, keep_rows, level, *options(args)[:3]) for own in [images])  # only once --out has been checked
+    return (
+        mean(own, keep_rows, level, args.top_k, args.top_p, args.seed) for own in [images]
+    )  # after --out is checked
 
 
 def keeps_size(args: Namespace, run: Run | Cascade) -> bool:

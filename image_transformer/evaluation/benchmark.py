@@ -73,10 +73,11 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
     else:
         run = Run(model, config)
         given: dict[str, Any] = run.given(examples[:])
+        others = {keyword: array for keyword, array in given.items() if keyword != "known"}  # the rows say that
         call = {
             "score": lambda: run.bits(images, **given),
             "sample": lambda: run.sample(count, **given),
-            "complete": lambda: run.complete(images, shape[0] // 2, **given | {"known": None}),
+            "complete": lambda: run.complete(images, shape[0] // 2, **others),
         }[job]
         first, times = timed(call), [timed(call)]
         while sum(times) < seconds:
