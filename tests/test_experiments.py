@@ -26,7 +26,8 @@ CONFIGS = {path.stem: it.read_config(path) for path in EXPERIMENTS} | STAGES
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_trains_at_a_tiny_size(path, data, tmp_path):
-    settings = {"data.source": str(data), "data.size": None, "data.test_split": None, "train.steps": 1}
+    size = 4 if it.read_config(path).data.fit == "patches" else None
+    settings = {"data.source": str(data), "data.size": size, "data.test_split": None, "train.steps": 1}
     # With these equal too, files that differ only in their numbers share their compiled programs.
     settings |= {f"optimizer.{name}": 0.01 for name in ("learning_rate", "muon_learning_rate", "weight_decay")}
     settings |= {"model.dropout": 0.1, "model.full_attention_every": 0, "optimizer.beta2": 0.99}
