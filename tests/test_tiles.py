@@ -112,7 +112,8 @@ def test_sizes_that_the_factor_does_not_divide_are_padded():
 
 
 def test_an_average_is_the_mean_of_different_samples():
-    run, sources = local_run("upscaler"), noise(2, (2, 2, 3))
+    # A random enlarger would saturate most values, which then have no spread.
+    run, sources = local_run("upscaler", residual=False), noise(2, (2, 2, 3))
     single = run.upscale(sources.repeat(64, 0), 1).reshape(2, 64, -1)
     errors = run.upscale(sources, 1, average=64).reshape(2, -1) - single.mean(1)
     assert 0.5 < (errors / (single.std(1) * np.sqrt(2 / 64) + 0.1)).std() < 1.3

@@ -120,7 +120,7 @@ def drawn(
 ) -> Iterable:
     if args.average == 1:
         return run.sample_in_batches(images, keep_rows or 0, level, *options(args), **given)
-    mean = partial(run.complete, guidance=args.guidance, average=args.average, **given)
+    mean: Any = partial(run.complete, guidance=args.guidance, average=args.average, **given)
     return (
         mean(own, keep_rows, level, args.top_k, args.top_p, args.seed) for own in [images]
     )  # after --out is checked
