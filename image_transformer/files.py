@@ -77,3 +77,8 @@ def write_whole(path: Path, content: str | bytes) -> None:
     # A bucket shows an object only once it is whole.
     with nullcontext(path) if in_a_bucket(path) else replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def is_free(path: Path) -> bool:
+    """Whether nothing is there but an empty folder."""
+    return not path.is_symlink() and (not path.exists() or (path.is_dir() and not any(path.iterdir())))

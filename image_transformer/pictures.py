@@ -184,9 +184,14 @@ def write_array(file: IO[bytes], images: Iterable[np.ndarray], shape: tuple[int,
     file.writelines(image.tobytes() for image in images)
 
 
+def in_a_name(text: str) -> str:
+    """The text as part of a file's name, on any system."""
+    return re.sub(r"[^\w.]+", "-", text).encode()[:200].decode(errors="ignore")
+
+
 def save_each(folder: Path, images: Iterable[np.ndarray], count: int, labels: Sequence[str]) -> None:
     """The number comes first in a file's name, so that the files sort in the order of the array."""
-    endings = [re.sub(r"[^\w.]+", "-", f" {label}").encode()[:200].decode(errors="ignore") for label in labels] or [""]
+    endings = [in_a_name(f" {label}") for label in labels] or [""]
     digits = max(5, len(str(count)))
 
     def name(index: int) -> str:

@@ -174,7 +174,7 @@ class Run(Sampler, TrainedModel[Config]):
         return Tiles(self.model, self.weights)
 
     def takes_tiles(self, shape: tuple[int, ...]) -> bool:
-        return shape != self.image_shape or (not self.tie and shape[0] * shape[1] > 2 * SCORING_SIDE**2)
+        return shape != self.image_shape or (not self.tie and shape[0] * shape[1] > SCORING_SIDE**2)
 
     # The same, a batch at a time, for more images than memory holds.
 

@@ -1,12 +1,11 @@
 """The calls that sample, which a run and a cascade of runs share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from image_transformer.data.source import ImageShape
-from image_transformer.layers.decoding import checked_seed
 from image_transformer.messages import require
 from image_transformer.tiles import require_drawable
 from image_transformer.training.batches import Arrays, joined
@@ -98,32 +97,37 @@ class Sampler:
 
         Or it samples where a `mask`, bool [H, W] or [N, H, W], is true. A result is the mean of `average` samples.
         """
-        require((keep_rows is None) != (mask is None), "Give either the rows to keep or a mask.")
+        given |= {"labels": labels, "sources": sources, "mask": mask}
+        batches = self.completions(images, keep_rows, temperature, top_k, top_p, seed, guidance, average, **given)
+        return joined(batches, len(images), np.shape(images)[1:], np.uint8)
+
+    def completions(
+        self,
+        images: np.ndarray,
+        keep_rows: int | None,
+        temperature: Level,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int,
+        guidance: Level,
+        average: int,
+        **given: Any,
+    ) -> Iterator[np.ndarray]:
+        """This is `complete`, a batch at a time. Mistakes are refused before the first batch."""
+        require((keep_rows is None) != (given.get("mask") is None), "Give either the rows to keep or a mask.")
         require(1 <= average <= MOST_AVERAGED, f"The average is of 1 to {MOST_AVERAGED:,} samples, not {average}.")
-        given |= {"labels": labels, "sources": sources}
-        if mask is not None:
-            given["mask"] = holes_in(checked_images(images, self.shape_of(images)), 0, mask)
 
-        def draw(images: np.ndarray, seed: int, given: dict[str, Any]) -> np.ndarray:
-            batches = self.sample_in_batches(images, keep_rows or 0, temperature, top_k, top_p, seed, guidance, **given)
-            return joined(batches, len(images), np.shape(images)[1:], np.uint8)
+        def draw(images: np.ndarray, seed: int, given: dict[str, Any]) -> Iterator[np.ndarray]:
+            return self.sample_in_batches(images, keep_rows or 0, temperature, top_k, top_p, seed, guidance, **given)
 
+        singles = draw(images, seed, given)  # which checks the arguments, and draws nothing until it is read
         if average == 1:
-            return draw(images, seed, given)
-        if self.classes and labels is None:  # or the copies of an image would take the classes in turn
+            return singles
+        if self.classes and given.get("labels") is None:  # or the copies of an image would take the classes in turn
             given["labels"] = self.conditioners["labels"].default(len(images), sampling=True)
-        total, together = (
-            np.zeros(np.shape(images), np.uint32),
-            max(VALUES_AVERAGED_AT_ONCE // max(np.size(images), 1), 1),
-        )
-        for start in range(0, average, together):
-            copies, own_seed = min(together, average - start), np.random.SeedSequence([int(checked_seed(seed)), start])
-            repeated = {
-                name: np.repeat(x, copies, 0) if np.shape(x)[:1] == (len(images),) else x for name, x in given.items()
-            }
-            drawn = draw(np.repeat(images, copies, 0), own_seed.generate_state(1)[0], repeated)
-            total += drawn.reshape(len(images), copies, *total.shape[1:]).sum(1, np.uint32)
-        return ((total + average // 2) // average).astype(np.uint8)
+        if given.get("mask") is not None:
+            given["mask"] = np.broadcast_to(given["mask"], np.shape(images)[:3])
+        return means(draw, np.asarray(images), seed, given, average)
 
     def sample_in_batches(
         self,
@@ -136,7 +140,7 @@ class Sampler:
         guidance: Level,
         **given: Any,
     ) -> Iterator[np.ndarray]:
-        """This is `complete` for more images than memory holds. Mistakes are refused before the first batch."""
+        """One sample for each image, below its kept rows or in a `mask`. Mistakes are refused at once."""
         raise NotImplementedError
 
     def upscaler_for(self, shape: tuple[int, ...]) -> "Sampler":
@@ -184,6 +188,19 @@ class Sampler:
             array = part.default(count, sampling) if own is None else part.checked(own, count, images.shape[1:])
             arrays |= {} if array is None else {keyword: array}
         return arrays
+
+
+def means(draw: Callable, images: np.ndarray, seed: int, given: dict[str, Any], count: int) -> Iterator[np.ndarray]:
+    """The mean of `count` samples of each image, of which as many are drawn together as memory allows."""
+    total, together = np.zeros(images.shape, np.uint32), max(VALUES_AVERAGED_AT_ONCE // max(images.size, 1), 1)
+    each = {name for name, value in given.items() if np.shape(value)[:1] == (len(images),)}
+    for start in range(0, count, together):
+        copies, own_seed = min(together, count - start), np.random.SeedSequence([seed, start]).generate_state(1)[0]
+        repeated = given | {name: np.repeat(given[name], copies, 0) for name in each}
+        batches = draw(images.repeat(copies, 0), own_seed, repeated)
+        drawn = joined(batches, copies * len(images), images.shape[1:], np.uint8)
+        total += drawn.reshape(len(images), copies, *images.shape[1:]).sum(1, np.uint32)
+    yield ((total + count // 2) // count).astype(np.uint8)
 
 
 def holes_in(images: np.ndarray, keep_rows: int, mask: Any = None) -> np.ndarray:

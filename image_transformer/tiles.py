@@ -22,8 +22,9 @@ from image_transformer.training.weights import Weights, abstract_model, on_devic
 
 MOST_DRAWN_PIXELS = 500_000_000
 PIXELS_AT_ONCE = 2**23  # of smaller pictures that share their batches
-SCORING_SIDE, STRIP_ROWS = 128, 64
+SCORING_SIDE, STRIP_ROWS = 192, 64
 TILES_ON_AN_ACCELERATOR = 32  # a CPU core takes one at a time
+LESS_MEMORY = "Free the device of other work, or set JAX_PLATFORMS=cpu."
 
 
 def require_drawable(height: int, width: int) -> None:
@@ -76,7 +77,8 @@ class Tiles:
         self.program = cache(self.program)  # type: ignore[method-assign]
 
         # Each layer reads its window, and each token shift one more pixel above and to the left.
-        rows, columns, shifts = config.window_rows, config.window_rows + 1, config.token_shift * (1 + config.macaron)
+        window: Any = model.layout.patterns[0]
+        rows, columns, shifts = window.window_rows, window.window_columns, config.token_shift * (1 + config.macaron)
         below = max((part.receptive_radius for part in model.conditioners.values()), default=0)
         reaches = config.layers * np.array([rows + shifts, columns + shifts, columns]) + max(config.radius, below)
         self.up, self.left, self.right, self.down = map(self.rounded, (*reaches, below))
@@ -113,6 +115,7 @@ class Tiles:
         sides = [self.rounded(max(SCORING_SIDE, power_of_two(3 * margins)) >> halvings) for halvings in range(4)]
         return next((side for side in sides if 1.5 * margins <= side <= length), length)
 
+    @devices.if_memory_runs_out(LESS_MEMORY)
     def bits(self, arrays: Arrays) -> np.ndarray:
         (count, height, width, _), bits = arrays["images"].shape, np.empty(arrays["images"].shape, np.float32)
         size = self.side_for(height, self.up + self.down), self.side_for(width, self.left + self.right)
@@ -129,6 +132,7 @@ class Tiles:
             bits[tile.image, tile.rows, tile.columns] = tile.own(own)
         return bits
 
+    @devices.if_memory_runs_out(LESS_MEMORY)
     def sample(self, arrays: Arrays, *settings: Any) -> np.ndarray:
         """The images with their "holes" drawn. The settings are those of `sample_images`.
 

@@ -21,8 +21,11 @@ from image_transformer.messages import UserError, counted, require, say, with_pr
 from image_transformer.model.conditioners import Conditioner
 from image_transformer.pictures import Beside, is_one_file, save_images
 from image_transformer.run import Run, folder_of
-from image_transformer.sampler import Level, as_typed, holes_in
+from image_transformer.sampler import as_typed, holes_in
 from image_transformer.tiles import PIXELS_AT_ONCE, require_drawable
+
+Size = tuple[int, int]  # height, width
+Sizes = dict[str, Counter[Size]]  # of the pictures that each argument names
 
 
 def sample(args: Namespace) -> None:
@@ -64,19 +67,22 @@ def complete(args: Namespace) -> None:
     run, mask = load_for(args), read_mask(args.mask) if args.mask else None
     for part in (own for keyword, own in run.conditioners.items() if keyword != "known" and is_derived(own)):
         say(f"This run is also given the {part.noun}, which is made from the whole picture.")
+    sizes = sizes_of(args)
     if mask is not None:
         require(not args.size, "--mask returns the rest of a picture unchanged, so it takes no --size.")
-        for name, (height, width) in ((own, size) for own in args.images for size in sizes_in(own)):
-            sizes = f"{name} is {width} x {height}, and the mask {mask.shape[1]} x {mask.shape[0]}"
-            require((height, width) == mask.shape, f"{sizes}. They must have one size.")
+        for name, (height, width) in ((own, size) for own in sizes for size in sizes[own]):
+            both = f"{name} is {width} x {height}, and the mask {mask.shape[1]} x {mask.shape[0]}"
+            require((height, width) == mask.shape, f"{both}. They must have one size.")
         require(not run.tie or mask.shape == run.image_shape[:2], run.tied("inpaint"))
     if keeps_size(args, run) or (mask is not None and not run.tie):
-        return at_own_size(args, run, partial(run.complete, keep_rows=args.keep_rows, mask=mask), 1)
-    if run.tie and not args.size and any(sizes_in(name).keys() != {run.image_shape[:2]} for name in args.images):
+        return at_own_size(args, run, sizes, partial(run.complete, keep_rows=args.keep_rows, mask=mask), 1)
+    if run.tie and not args.size and any(own.keys() != {run.image_shape[:2]} for own in sizes.values()):
         say(run.tied())
     pictures, count = np.concatenate([read_at(name, run.image_shape) for name in args.images]), args.n or 4
     labels, images = labels_for(run, args.label, len(pictures) * count), pictures.repeat(count, 0)
-    batches = drawn(args, run, images, args.keep_rows, args.temperature, labels=labels, mask=mask)
+    batches = run.completions(
+        images, args.keep_rows, args.temperature, *options(args), args.average, labels=labels, mask=mask
+    )
     kept = np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), pictures)
     before = {"kept": kept}
     if part := run.conditioners.get("sources"):
@@ -85,17 +91,17 @@ def complete(args: Namespace) -> None:
 
 
 def upscale(args: Namespace) -> None:
-    run = load_for(args)
+    run, sizes = load_for(args), sizes_of(args)
     if isinstance(run, Cascade):  # the smallest picture decides where it starts, and a truth passes all the stages
-        sizes = [size for name in args.images for size in sizes_in(name) if not is_truth(size, run)]
-        run = run.upscaler_for(min(sizes, key=min, default=(0, 0)))
+        inputs = [size for own in sizes.values() for size in own if not is_truth(size, run)]
+        run = run.upscaler_for(min(inputs, key=min, default=(0, 0)))
     require("sources" in run.conditioners, f"{args.run} is not a super-resolution model, as pretrained:upscale is.")
     if keeps_size(args, run):
-        return at_own_size(args, run, run.upscale, run.conditioners["sources"].upscale_factor)
+        return at_own_size(args, run, sizes, run.upscale, run.conditioners["sources"].upscale_factor)
     usual = {run.conditioners["sources"].shape[:2], run.image_shape[:2]}
-    if run.tie and not args.size and any(sizes_in(name).keys() - usual for name in args.images):
+    if run.tie and not args.size and any(own.keys() - usual for own in sizes.values()):
         say(run.tied("upscale"))
-    small_images, known = zip(*(source_and_truth(name, run) for name in args.images), strict=True)
+    small_images, known = zip(*(source_and_truth(name, sizes[name], run) for name in args.images), strict=True)
     factor = run.image_shape[0] // (sources := np.concatenate(small_images)).shape[1]
     blanks = [np.full((len(small), *run.image_shape), 255, np.uint8) for small in small_images]
     truths = np.concatenate([blank if truth is None else truth for truth, blank in zip(known, blanks, strict=True)])
@@ -104,26 +110,12 @@ def upscale(args: Namespace) -> None:
     labels = labels_for(run, args.label, count := len(sources) * each)
     given = from_real_images(run, each, count) | {"labels": labels, "sources": sources.repeat(each, 0)}
     temperature = run.upscaling_temperature if args.temperature is None else args.temperature
-    write(
-        args,
-        run,
-        drawn(args, run, run.blank(count), 0, temperature, **given),
-        count,
-        [""] * len(sources),
-        beside,
-        labels,
-    )
+    batches = run.completions(run.blank(count), 0, temperature, *options(args), args.average, **given)
+    write(args, run, batches, count, [""] * len(sources), beside, labels)
 
 
-def drawn(
-    args: Namespace, run: Run | Cascade, images: np.ndarray, keep_rows: Any, level: Level, **given: Any
-) -> Iterable:
-    if args.average == 1:
-        return run.sample_in_batches(images, keep_rows or 0, level, *options(args), **given)
-    mean: Any = partial(run.complete, guidance=args.guidance, average=args.average, **given)
-    return (
-        mean(own, keep_rows, level, args.top_k, args.top_p, args.seed) for own in [images]
-    )  # after --out is checked
+def sizes_of(args: Namespace) -> Sizes:
+    return {name: sizes_in(name) for name in args.images}
 
 
 def keeps_size(args: Namespace, run: Run | Cascade) -> bool:
@@ -131,9 +123,11 @@ def keeps_size(args: Namespace, run: Run | Cascade) -> bool:
     return not run.tie and run.config.data.fit == "patches" and not args.size
 
 
-def at_own_size(args: Namespace, run: Run | Cascade, draw: Callable[..., np.ndarray], factor: int) -> None:
+def at_own_size(
+    args: Namespace, run: Run | Cascade, found: Sizes, draw: Callable[..., np.ndarray], factor: int
+) -> None:
     """Pictures of one size that follow each other are drawn together, as far as memory allows."""
-    sizes, each = sum(map(sizes_in, args.images), Counter[tuple[int, int]]()), args.n or 1
+    sizes, each = sum((found[name] for name in args.images), Counter[Size]()), args.n or 1
     for height, width in sizes:
         require_drawable(factor * height, factor * width)
         require((vars(args).get("keep_rows") or 0) <= height, f"A picture has only {counted(height, 'row')} to keep.")
@@ -202,13 +196,13 @@ def read_at(name: str, shape: ImageShape) -> np.ndarray:
     return read_images(name, shape[:2], shape[2])
 
 
-def is_truth(size: tuple[int, int], run: Run | Cascade) -> bool:
+def is_truth(size: Size, run: Run | Cascade) -> bool:
     return size[0] >= run.image_shape[0] and size[1] >= run.image_shape[1]
 
 
-def source_and_truth(name: str, run: Run | Cascade) -> tuple[np.ndarray, np.ndarray | None]:
+def source_and_truth(name: str, sizes: Iterable[Size], run: Run | Cascade) -> tuple[np.ndarray, np.ndarray | None]:
     """A picture as large as the model's output is the truth, and is shrunk. A smaller one is the input."""
-    sizes, small = sizes_in(name), run.conditioners["sources"].shape
+    small = run.conditioners["sources"].shape
     if not all(is_truth(size, run) for size in sizes):
         return read_at(name, small), None
     truths = read_at(name, run.image_shape)

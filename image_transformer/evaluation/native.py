@@ -1,6 +1,5 @@
 """Whole pictures at their own sizes: their exact bits/dim beside lossless files', and maps of where the bits go."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,9 @@ from PIL import Image
 
 from image_transformer.data.dataset import Split
 from image_transformer.data.preparing import whole_pictures
-from image_transformer.files import replacing
+from image_transformer.files import is_free, replacing
 from image_transformer.messages import progress, require
-from image_transformer.pictures import file_bits_per_dim
+from image_transformer.pictures import file_bits_per_dim, in_a_name
 from image_transformer.run import Run
 
 LONGEST_WEBP_SIDE = 16_383
@@ -35,8 +34,7 @@ class Files:
 def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray, Files]:
     """Each picture's bits/dim. One picture is held at a time."""
     if maps:
-        free = not maps.exists() or (maps.is_dir() and not any(maps.iterdir()))
-        require(free, f"{maps} is in the way. The maps need a new or empty folder.")
+        require(is_free(maps), f"{maps} is in the way. The maps need a new or empty folder.")
         maps.mkdir(parents=True, exist_ok=True)
     (source, recipe), rows = images.origin, []
     with progress("Scoring", len(images)) as bar, ThreadPoolExecutor(1) as pool:
@@ -46,8 +44,7 @@ def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray,
             (bits,) = run.bits(picture[None], label)
             rows.append((bits.mean(dtype=np.float64), *files.result()))
             if maps:
-                stem = re.sub(r"[^\w.]+", "-", Path(name).stem).encode(errors="replace")[:200].decode(errors="ignore")
-                with replacing(maps / f"{number:05}-{stem}.png") as partial:
+                with replacing(maps / f"{number:05}-{in_a_name(Path(name).stem)}.png") as partial:
                     bits_map(bits).save(partial)
             bar.update()
     each, png, webp = np.transpose(rows)

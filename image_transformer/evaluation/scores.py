@@ -140,7 +140,9 @@ def evaluate(
     if native:
         require(not run.tie, run.tied())
         require(not prove_images and not batch_size, "--native takes neither --prove nor --batch-size.")
-        return native_score(cast(Run, run), held_out(run, data, split, limit, unconditional, whole=True), maps)
+        chosen = held_out(run, data, split, limit, unconditional, whole=True)
+        each, files = native_bits(cast(Run, run), chosen.images, Path(maps) if maps else None)
+        return replace(summary(run, chosen, each), native=files)
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
     require(prove_images is None or prove_images >= 1, f"--prove needs at least 1 image, not {prove_images}.")
     upscales = "sources" in run.conditioners and upscale_images
@@ -159,25 +161,22 @@ def evaluate(
 
 
 def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) -> Score:
-    source, split, images = chosen
     if isinstance(run, Cascade):
         owns = [bits_of_each(own, chosen.reshrunk(own.config.data.shrink).images, batch_size) for own in run.stages]
         shares = [math.prod(own.image_shape) / math.prod(run.image_shape) for own in run.stages]
         parts = zip(run.stages, shares, np.mean(owns, 1).tolist(), strict=True)
         each, stages = shares @ np.array(owns), tuple(StageScore(size_of(r), s * b, b, r.step) for r, s, b in parts)
     else:
-        each, stages = bits_of_each(run, images, batch_size), ()
+        each, stages = bits_of_each(run, chosen.images, batch_size), ()
+    return replace(summary(run, chosen, each), bound=bool(stages), stages=stages)
+
+
+def summary(run: Run | Cascade, chosen: HeldOut, each: np.ndarray) -> Score:
+    source, split, images = chosen
     what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
     pictures = len(np.unique(images.hashes)) if images.patches else None
     error = standard_error(each, images.hashes)
-    return Score(float(each.mean()), error, *what, pictures=pictures, bound=bool(stages), stages=stages)
-
-
-def native_score(run: Run, chosen: HeldOut, maps: str | Path | None) -> Score:
-    source, split, images = chosen
-    each, files = native_bits(run, images, Path(maps) if maps else None)
-    what = len(each), source, split, run.step, run.checkpoint, given_to(run, images), run.augmented
-    return Score(float(each.mean()), standard_error(each, images.hashes), *what, native=files)
+    return Score(float(each.mean()), error, *what, pictures=pictures)
 
 
 def bits_of_each(run: Run, images: Split, batch_size: int | None = None) -> np.ndarray:

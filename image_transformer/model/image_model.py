@@ -22,10 +22,10 @@ from image_transformer.layers.patterns import Layout, Pattern, StepPositions, Wi
 from image_transformer.layers.primitives import DropoutKey, Linear, TransformerConfig, split_keys
 from image_transformer.layers.transformer import LayerCache, Transformer
 from image_transformer.messages import require
+from image_transformer.model import holes, super_resolution  # noqa: F401, as they define kinds
 from image_transformer.model.conditioners import Augmentation, Conditioner, Images, at
 from image_transformer.model.distributions import Context, Distribution, Mixture
 from image_transformer.model.embeddings import GREY, Embedding, PositionEncoding
-from image_transformer.model.holes import Holes
 from image_transformer.model.orders import Order
 from image_transformer.model.patterns import AttentionPattern
 from image_transformer.settings import NonNegative, Part, Range
@@ -211,7 +211,7 @@ class ImageModel(nnx.Module):
         hidden, cache = self.transformer(x, self.layout, condition.memory, positions, cache, key, trace)
         corrections = [part.correction(encoded, tokens, guess, positions, hidden) for part, encoded in parts]
         corrections += [self.filter(hidden, neighbours)] if self.filter and neighbours is not None else []
-        known = next((part.known(encoded, positions) for part, encoded in parts if isinstance(part, Holes)), None)
+        known = next((x for part, encoded in parts if (x := part.known(encoded, positions)) is not None), None)
         return Context(hidden, sum((x for x in corrections if x is not None), guess), known, estimate), cache
 
     def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch tokens 256"]:

@@ -12,7 +12,7 @@ from image_transformer.config import Config, read_config
 from image_transformer.data.folders import BUILT_IN
 from image_transformer.data.source import NOT_INCLUDED
 from image_transformer.data.splits import SPLITS
-from image_transformer.files import in_a_bucket, replacing, write_whole
+from image_transformer.files import in_a_bucket, is_free, replacing, write_whole
 from image_transformer.messages import counted, require
 from image_transformer.run import Run
 from image_transformer.sampler import as_typed
@@ -28,8 +28,7 @@ def export(run: Run | Cascade, out: str | Path, half: bool = False) -> Path:
     """Write the run as a new folder, which opens like any other. With `half`, the weights are rounded to float16."""
     require(not in_a_bucket(out), "An export is written to a local folder.")
     path = Path(out)
-    free = not path.is_symlink() and (not path.exists() or (path.is_dir() and not any(path.iterdir())))
-    require(free, f"{out} is in the way. An export needs a new or empty folder.")
+    require(is_free(path), f"{out} is in the way. An export needs a new or empty folder.")
     require(run.folder.record_file.is_file(), "Only a stored run can be exported.")
     source, dtype = public_name(run.config.data.source), np.float16 if half else np.float32
     splits = [f"data.{split}_split" for split in SPLITS] * (source == NOT_INCLUDED)
