@@ -1,7 +1,7 @@
 """Images from wherever a researcher keeps them, as splits of uint8 arrays.
 
-A reader (folders, arrays, tfds) describes each split as a Source. `preparing` brings a Source to
-one shape, once, and `loading` puts the splits together as a Dataset.
+`containers` picks a reader (folders, archives, arrays, parquet, tfds), which describes each split as a Source.
+`preparing` brings a Source to one shape, once, and `loading` puts the splits together as a Dataset.
 
 A run records the rules that its data was read by. Those of runs that record none are `legacy` here: only the exact
 names of splits count, HEIC files are passed over, each file and split has its own black and white, a hash depends on

@@ -1,20 +1,23 @@
-"""Images that come as arrays: .npy and .npz files, the CIFAR-10 binary release, and the built-in data."""
+"""Images that come as arrays: .npy, .npz and IDX files, the CIFAR-10 binary release, and the built-in data."""
 
+import gzip
+import math
 import re
 import shutil
 import struct
-import tarfile
 import zipfile
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.resources import as_file, files
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from image_transformer.data import splits as split_names
+from image_transformer.data.archives import reading, require_modest
 from image_transformer.data.source import Item, Source, cached, stamp_of
 from image_transformer.data.splits import FILLERS, SPLIT_WORDS, SPLITS, as_text, listed, split_word, splits_among
 from image_transformer.messages import UserError, counted, require, require_library, say
@@ -84,6 +87,8 @@ def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool,
         if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
             name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
             images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
+            if (images_key, labels) == ("data", "labels"):
+                images = from_flat_planes(images)
             maybe_planes = alone and split == "all" and not legacy
             sources[split] = read_array(name, stamp, images, small(labels), small(classes), maybe_planes)
             unused -= {images_key, labels, classes}
@@ -157,6 +162,12 @@ def read_array(
     return Source(name, stamp, count, images.nbytes, items, classes, shape, (images, numbers))
 
 
+def from_flat_planes(rows: np.ndarray) -> np.ndarray:
+    """A row of small ImageNet is a square's red, green and blue planes. Under other keys, the order is not known."""
+    side = math.isqrt(rows.shape[-1] // 3)
+    return rows.reshape(len(rows), 3, side, side).transpose(0, 2, 3, 1) if rows.shape[1:] == (3 * side**2,) else rows
+
+
 def are_planes(array: np.ndarray) -> bool:
     """Whether these are one picture's channels: three, or four of which the last is opaque."""
     if array.ndim != 3 or array.shape[2] in (1, 3, 4):
@@ -213,6 +224,51 @@ def as_names(names: np.ndarray) -> np.ndarray:
     return np.array([as_text(name) for name in found.tolist()])[places]
 
 
+IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+def is_idx(path: Path) -> bool:
+    return bool(re.search(r"[-_.]idx(\d[-_.]\w+)?(\.gz)?$", path.name, re.IGNORECASE))
+
+
+def idx_images(paths: Iterable[Path]) -> list[Path]:
+    """The files that are not of labels. One that is there both gzipped and plain counts once."""
+    plain_last = sorted(paths, key=lambda path: path.suffix.lower() != ".gz")
+    return list({str(path).removesuffix(".gz"): path for path in plain_last if "labels" not in path.name}.values())
+
+
+def read_idx(path: Path) -> Source:
+    """Its labels lie beside it, as train-labels-idx1-ubyte does beside train-images-idx3-ubyte."""
+    name = re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")).removesuffix(".gz")
+    beside = [own for own in (path.with_name(name), path.with_name(f"{name}.gz")) if own != path and own.is_file()][:1]
+    return read_array(str(path), stamp_of([path, *beside])[0], idx_array(path), *map(idx_array, beside))
+
+
+def idx_array(path: Path) -> np.ndarray:
+    """Two zeros, the type, the number of axes and their lengths come before the numbers, all big-endian."""
+    packed = path.suffix.lower() == ".gz"
+    with reading(path), gzip.open(path) if packed else path.open("rb") as stream:
+        zeros, kind, axes = struct.unpack(">HBB", stream.read(4).ljust(4, b"?"))
+        require(not zeros and kind in IDX_TYPES and axes, f"{path} is named as an IDX file, but does not begin as one.")
+        shape, dtype = (
+            struct.unpack(f">{axes}I", stream.read(4 * axes).ljust(4 * axes, b"\0")),
+            np.dtype(IDX_TYPES[kind]),
+        )
+        size, start, file = math.prod(shape) * dtype.itemsize, 4 + 4 * axes, path
+        if packed:
+            require_modest(path, size)
+
+            def unpack(to: BinaryIO) -> None:  # one byte more shows an excess, or else reaches the checksum
+                to.writelines(iter(lambda: stream.read(min(2**20, size + 1 - to.tell())), b""))
+
+            file, start = cached(f"{path}[numbers]", stamp_of([path])[0], "unpacked", unpack), 0
+    whole = size and file.stat().st_size == start + size
+    require(
+        whole, f"{path} is cut short or damaged: it should hold {' x '.join(map(str, shape))} numbers. Fetch it again."
+    )
+    return np.memmap(file, dtype, "r", start, shape)
+
+
 CIFAR_BATCHES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}
 CIFAR_NAMES = "batches.meta.txt"
 CIFAR_FILES = {*CIFAR_BATCHES["train"], *CIFAR_BATCHES["test"], CIFAR_NAMES}
@@ -221,9 +277,7 @@ CIFAR_RECORD = np.dtype([("label", "u1"), ("image", "u1", (3, 32, 32))])
 
 
 def find_cifar(path: Path) -> Path | None:
-    """The archive or the folder of batches that this path is or holds."""
-    if path.is_file() and path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
-        return path
+    """The folder of batches that this path is or holds, or the archive that it holds."""
     for folder in (path, path / "cifar-10-batches-bin"):
         if any((folder / name).is_file() for name in CIFAR_FILES):
             return folder
@@ -233,32 +287,20 @@ def find_cifar(path: Path) -> Path | None:
     return None
 
 
-def refuse_pickles(path: Path, names: set[str]) -> None:
+def refuse_pickles(path: Path, names: Iterable[str]) -> None:
     require(
-        not names & CIFAR_PICKLES,
+        CIFAR_PICKLES.isdisjoint(names),
         f"{path} is the Python release of CIFAR-10, made of pickles, which can run code and are never opened. "
         "Use the binary release, cifar-10-binary.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html.",
     )
 
 
-def packed_files(path: Path) -> Iterator[tuple[str, bytes]]:
-    try:
-        with tarfile.open(path) as archive:
-            for member in archive:
-                name = PurePosixPath(member.name).name
-                refuse_pickles(path, {name})
-                if name in CIFAR_FILES and (file := archive.extractfile(member)):
-                    yield name, file.read()
-            while archive.fileobj.read(2**20):  # gzip's checksum comes last
-                pass
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise UserError(f"{path} is damaged: {str(error).splitlines()[0]}. Fetch it again.") from error
+def read_cifar(folder: Path) -> dict[str, Source]:
+    paths = [folder / name for name in sorted(CIFAR_FILES) if (folder / name).exists()]
+    return cifar_sources(folder, stamp_of(paths)[0], {path.name: path.read_bytes() for path in paths})
 
 
-def read_cifar(path: Path) -> dict[str, Source]:
-    paths = [path] if path.is_file() else [path / name for name in sorted(CIFAR_FILES) if (path / name).exists()]
-    files = dict(packed_files(path)) if path.is_file() else {file.name: file.read_bytes() for file in paths}
-    require(files, f"{path} is not the CIFAR-10 binary release. Unpack it, and name the folder.")
+def cifar_sources(path: Path, stamp: str, files: dict[str, bytes]) -> dict[str, Source]:
     missing = sorted(CIFAR_FILES - files.keys())
     require(not missing, f"{path} lacks {', '.join(missing)} of the CIFAR-10 binary release.")
     classes = np.array(files.pop(CIFAR_NAMES).decode("utf-8-sig").split())
@@ -270,7 +312,7 @@ def read_cifar(path: Path) -> dict[str, Source]:
     sources = {}
     for split, names in CIFAR_BATCHES.items():
         records = np.frombuffer(b"".join(files.pop(name) for name in names), CIFAR_RECORD)
-        sources[split] = read_array(f"{path}[{split}]", stamp_of(paths)[0], records["image"], records["label"], classes)
+        sources[split] = read_array(f"{path}[{split}]", stamp, records["image"], records["label"], classes)
     return sources
 
 

@@ -1,17 +1,26 @@
-"""From the name of some data to its sources: which entries of a folder are splits, classes and images."""
+"""The rules for a folder, on a disk or in an archive: which of its entries are splits, classes and images."""
 
+import json
 import os
+import re
 import unicodedata
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from image_transformer.data import splits as split_names
-from image_transformer.data.arrays import LABEL_KEYS, find_cifar, read_arrays, read_cifar, read_digits, read_photos
+from image_transformer.data.archives import Member
+from image_transformer.data.arrays import LABEL_KEYS, numbered, read_arrays, read_digits, read_photos
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
-from image_transformer.data.source import NOT_INCLUDED, DataConfig, Item, Source, stamp_of
-from image_transformer.data.splits import FILLERS, SPLITS, as_text, exact_splits, listed, split_word, splits_among
+from image_transformer.data.source import Item, Source, stamp_of
+from image_transformer.data.splits import FILLERS, as_text, exact_splits, listed, split_word, splits_among
 from image_transformer.messages import UserError, require, say
 
 __all__ = ["files_in", "require_no_buried_splits"]
@@ -19,23 +28,33 @@ __all__ = ["files_in", "require_no_buried_splits"]
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 
 
-def entries(folder: Path) -> list[os.DirEntry[str]]:
+Place = Any  # a Path, or a Member of an archive
+
+
+def entries(folder: Place) -> list[Any]:
     """The entries, in an order that is the same on every system, without what systems leave lying around."""
-    with os.scandir(folder) as found:
+    with nullcontext(folder.children.values()) if isinstance(folder, Member) else os.scandir(folder) as found:
         kept = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
     return sorted((entry for entry in kept if not is_run(entry)), key=lambda entry: composed(entry.name))
 
 
-def is_run(entry: os.DirEntry[str] | Path) -> bool:
+def paths_in(folder: Place) -> list[Place]:
+    return [folder / entry.name for entry in entries(folder)]
+
+
+def is_run(entry: os.DirEntry[str] | Path | Member) -> bool:
     """A run kept among the data must not add its own samples to it."""
-    return entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "config.toml"))
+    return entry.is_dir() and all(
+        name in entry.children if isinstance(entry, Member) else Path(entry, name).exists()
+        for name in ("run.json", "config.toml")
+    )
 
 
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # a Mac stores accents as separate characters
 
 
-def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
+def files_in(folder: Place, above: tuple[Place, ...] = ()) -> Iterator[tuple[str, Place]]:
     """Every file at any depth, with the name of the top subfolder that holds it, or "" for none."""
     real = folder.resolve()
     require(real not in above, f"{folder} is a link to a folder that holds it. Remove the link.")
@@ -58,23 +77,25 @@ def holds_images(path: Path, legacy: bool = False) -> bool:
 
 def require_no_buried_splits(folder: Path, paths: Sequence[Path]) -> None:
     subfolders = defaultdict(set)
-    for parent in {os.path.dirname(path) for path in paths}:  # noqa: PTH120, as pathlib is slow here
-        parts = Path(parent).relative_to(folder).parts
+    for parent in {os.path.dirname(str(path)) for path in paths}:  # noqa: PTH120, as pathlib is slow here
+        parts = Path(parent).relative_to(str(folder)).parts
         for depth in range(1, len(parts)):
             subfolders[parts[:depth]].add(parts[depth])
     for above, names in sorted(subfolders.items()):
         found = splits_among(sorted(names), by_company=len(names) <= 4)  # among many, these are classes
         for name in found.get("validation", []) + found.get("test", []):
             raise UserError(
-                f"{folder.joinpath(*above, name)} looks like held-out data, but would be trained on. Name the folder "
+                f"{Path(str(folder), *above, name)} looks like held-out data, but would be trained on. Name the folder "
                 "that holds the splits, or put the splits above the classes, as in train/cat and test/cat."
             )
 
 
-def read_folder(folder: Path, legacy: bool = False, trained: set[str] | None = None) -> Source:
+def read_folder(folder: Place, legacy: bool = False, trained: set[str] | None = None) -> Source:
     """Subfolders are classes. For a held-out split, `trained` names the subfolders of the train split."""
     files = list(files_in(folder))
     images = [(top, path) for top, path in files if is_image(path, legacy)]
+    if not legacy and images and (labelled := read_labelled(folder, [path for _, path in files])):
+        return labelled
     if not legacy and trained is None:
         require_no_buried_splits(folder, [path for _, path in images])
     if not legacy and len(tops := {top for top, _ in images}) == 1 and (top := tops.pop()):
@@ -82,7 +103,7 @@ def read_folder(folder: Path, legacy: bool = False, trained: set[str] | None = N
         is_class = trained and len(trained) > 1 and top in trained
         if not is_class and (top == composed(folder.name) or (rest and FILLERS.issuperset(rest) and len(top) > 1)):
             # As in val/images or seg_train/seg_train, it is no class.
-            return read_folder(folder / images[0][1].relative_to(folder).parts[0], trained=trained)
+            return read_folder(folder / Path(str(images[0][1])).relative_to(str(folder)).parts[0], trained=trained)
     others = Counter(path.suffix.lower() or "no ending" for _, path in files if not is_image(path, legacy))
     kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common(5))
     require(
@@ -100,12 +121,60 @@ def read_folder(folder: Path, legacy: bool = False, trained: set[str] | None = N
     return read_files(str(folder), [path for _, path in images], labels, list(numbers))
 
 
-def read_files(name: str, paths: Sequence[Path], labels: Sequence[int], classes: Sequence[str] = ()) -> Source:
-    def items() -> Iterator[Item]:
-        return (Item(str(path), path, label) for path, label in zip(paths, labels, strict=True))
+def read_labelled(folder: Place, files: list[Place]) -> Source | None:
+    """Labels in files take the place of subfolders: the dataset.json of StyleGAN's tool, or WebDataset's .cls."""
+    images = [path for path in files if is_image(path)]
+    if table := next((path for path in files if path.name == "dataset.json" and path.parent == folder), None):
+        with suppress(KeyError, TypeError, ValueError):  # other tools use that name too
+            labels = dict(json.loads(next(contents([table])))["labels"] or ())
+            names = [str(path)[len(str(folder)) + 1 :].replace(os.sep, "/") for path in images]
+            absent = [name for name in names if name not in labels] if labels else []
+            found = np.array([labels[name] for name in names]) if labels and not absent else None
+            numbers, classes = numbered(found, None, len(images), str(table))
+            if absent:
+                say(f"{table} has no label for {listed(absent)}, so its labels are left aside.")
+            return read_files(str(folder), images, numbers.tolist(), classes)
+    if not (sidecars := in_reading_order([path for path in files if path.suffix.lower() == ".cls"])):
+        return None
 
-    stamp, nbytes = stamp_of(paths)
-    return Source(name, stamp, len(paths), nbytes, items, tuple(classes))
+    def key(path: Place) -> tuple[Place, str]:
+        return path.parent, path.name.partition(".")[0]
+
+    keys, by_key = set(map(key, images)), {}
+    for path, content in zip(sidecars, contents(sidecars), strict=True):
+        if key(path) in keys:
+            require(re.fullmatch(rb"\s*-?\d{1,9}\s*", content), f"{path} must hold a class's number, and nothing else.")
+            by_key[key(path)] = int(content)
+    numbers, classes = numbered(
+        np.array([by_key.get(key(path), -1) for path in images]), None, len(images), str(folder)
+    )
+    return read_files(str(folder), images, numbers.tolist(), classes) if by_key else None
+
+
+def in_reading_order(paths: list[Place]) -> list[Place]:
+    return paths[0].archive.in_reading_order(paths) if paths and isinstance(paths[0], Member) else paths
+
+
+def contents(paths: list[Place]) -> Iterator[bytes]:
+    return paths[0].archive.contents(paths) if isinstance(paths[0], Member) else map(Path.read_bytes, paths)
+
+
+def read_files(name: str, paths: Sequence[Place], labels: Sequence[int], classes: Sequence[str] = ()) -> Source:
+    files: Callable[[], Iterable[Any]]
+    if isinstance(paths[0], Member):
+        label_of, paths = dict(zip(paths, labels, strict=True)), in_reading_order([*paths])
+        labels, files = [label_of[path] for path in paths], partial(contents, paths)
+        stamp, nbytes = paths[0].archive.stamp, sum(path.size for path in paths)
+    else:  # a worker reads a file on a disk itself
+        (stamp, nbytes), files = stamp_of(paths), partial(iter, paths)
+
+    def items() -> Iterator[Item]:
+        return (Item(str(path), file, label) for path, file, label in zip(paths, files(), labels, strict=True))
+
+    # A file of labels may change while no picture does.
+    return Source(
+        name, f"{stamp} {zlib.crc32(np.array(labels, np.int32).data)}", len(paths), nbytes, items, tuple(classes)
+    )
 
 
 BUILT_IN = {"photos": read_photos, "builtin:digits": read_digits}
@@ -117,47 +186,12 @@ def is_tfds(source: str) -> bool:
     return source.startswith("tfds:") or all(Path(source, name).expanduser().exists() for name in TFDS_FILES)
 
 
-def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, dict[str, Source]]:
-    """The data's full name, and its splits in their usual order. Images with no split are under "all"."""
-    path = Path(config.source).expanduser().resolve()
-    name = str(path)
-    require(config.source != NOT_INCLUDED, "This run is an export, which does not say where its data is. Give --data.")
-    if config.source in BUILT_IN:
-        name, sources = config.source, BUILT_IN[config.source]()
-    elif is_tfds(config.source):
-        from image_transformer.data.tfds import read_tfds  # slow to import
-
-        name, sources = read_tfds(config)
-    else:
-        chosen = [f"data.{split}_split" for split in SPLITS if getattr(config, f"{split}_split")]
-        require(not chosen, f"{' and '.join(chosen)} can only pick from TFDS data, which {path} is not.")
-        sources = read_path(path, legacy)
-    for source in sources.values():
-        require(source.count, f"{source.name} has no images.")
-    return name, {split: sources[split] for split in ("all", *SPLITS) if split in sources}
+def is_array(path: Place) -> bool:
+    return isinstance(path, Path) and path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def read_path(path: Path, legacy: bool) -> dict[str, Source]:
-    require(path.exists(), f"There is no data at {path}. Name photos, tfds:NAME, a folder or a file.")
-    if release := find_cifar(path):
-        return read_cifar(release)
-    if path.is_dir():
-        return read_directory(path, legacy)
-    if is_array(path):
-        return read_arrays(path, legacy)
-    require(
-        is_image(path),
-        f"{path} is not an image, an .npy or an .npz. Unpack an archive first; pickles are never opened.",
-    )
-    return {"all": read_files(str(path), [path], [-1])}
-
-
-def is_array(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES
-
-
-def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
-    paths = [Path(entry) for entry in entries(folder)]
+def read_directory(folder: Place, legacy: bool) -> dict[str, Source]:
+    paths = paths_in(folder)
     pictured = [path for path in paths if holds_images(path, legacy)]
     if named := find_splits(paths, pictured, legacy):
         labels = {split: None if legacy else labels_for(path, paths) for split, path in named.items()}
@@ -174,7 +208,7 @@ def read_directory(folder: Path, legacy: bool) -> dict[str, Source]:
 
 def is_wrapper(path: Path) -> bool:
     """Whether a folder only holds the splits or the classes, as unpacking an archive leaves one."""
-    paths = [Path(entry) for entry in entries(path)] if path.is_dir() else []
+    paths = paths_in(path) if path.is_dir() else []
     if any(map(is_image, paths)):
         return False
     inside = [inner for inner in paths if is_array(inner) or holds_images(inner)]
@@ -185,7 +219,7 @@ def find_splits(paths: list[Path], pictured: list[Path], legacy: bool) -> dict[s
     """The entries of a folder that are its splits, if it has any. `pictured` are those that hold image files."""
     # An empty folder or an array beside image files is a split only under an exact name, and is otherwise clutter.
     candidates = {path for path in paths if exact_splits([name_of(path)]) and (is_array(path) or path.is_dir())}
-    subfolders = list(filter(Path.is_dir, pictured))
+    subfolders = [path for path in pictured if path.is_dir()]
     if not legacy:
         arrays = {path for path in paths if is_array(path) and not holds_labels(path)}
         only_splits = all(split_word(path.name)[0] for path in subfolders) and (subfolders or not pictured)

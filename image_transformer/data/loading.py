@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from image_transformer.data import folders
+from image_transformer.data.containers import find_sources
 from image_transformer.data.dataset import Dataset
-from image_transformer.data.folders import find_sources
 from image_transformer.data.image_files import SENSOR_BITS, Extent, Levels, Range
 from image_transformer.data.preparing import Recipe, Survey, prepare, read_records, survey, take_survey, whole_pictures
 from image_transformer.data.source import DataConfig, ImageShape, Source

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import compress, islice, pairwise
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import joblib
@@ -146,7 +147,14 @@ class Survey(NamedTuple):
 
 
 def survey_of(items: list[Item]) -> Survey:
-    found = [image_files.inspect(name, file) for name, file, _ in items if not isinstance(file, np.ndarray)]
+    def inspect(name: str, content: Path | bytes | np.ndarray) -> tuple[ImageShape, Extent | None]:
+        if not isinstance(content, np.ndarray):
+            return image_files.inspect(name, content)
+        height, width, channels = content.shape
+        extent = None if content.dtype == np.uint8 else Extent.of(content, name)
+        return (height, width, 1 if channels == 1 else 3), extent
+
+    found = [inspect(name, content) for name, content, _ in items]
     return Survey(Counter(shape for shape, _ in found), [extent for _, extent in found if extent])
 
 
@@ -157,7 +165,7 @@ def take_survey(source: Source) -> Survey:
         extents = [] if images.dtype == np.uint8 else [Extent.of(images, source.name)]
         survey = Survey(Counter({source.shape: source.count}), extents)
     else:
-        survey = Survey.joined(in_parallel(survey_of, source, "Checking"))
+        survey = Survey.joined(in_parallel(survey_of, source, "Checking", light=bool(source.shape)))
     if survey.extents:
         return survey
     # Bytes are either all zeros and ones, or grey levels. The first picture nearly always tells.
