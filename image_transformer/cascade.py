@@ -16,7 +16,7 @@ from image_transformer.layers.decoding import checked_seed
 from image_transformer.messages import UserError, require
 from image_transformer.model.image_model import ImageModel
 from image_transformer.run import Run, folder_of, load_run, name_of
-from image_transformer.sampler import Labels, Level, Sampler, checked_images, holes_in
+from image_transformer.sampler import Labels, Level, Sampler, holes_in
 from image_transformer.settings import in_section, read_toml, tables_of
 from image_transformer.training.batches import Arrays
 from image_transformer.training.folder import RunFolder
@@ -102,6 +102,7 @@ class Cascade(Sampler):
         self.stages, self.settings, self.folder, self.name = tuple(stages), tuple(settings), folder, name_of(folder)
         self.config = CascadeConfig(tuple(Stage(run.config, own) for run, own in zip(stages, settings, strict=True)))
         self.image_shape, self.conditioners = stages[-1].image_shape, stages[0].conditioners
+        self.alphabet = stages[-1].alphabet
         self.step, self.augmented = sum(run.step for run in stages), any(run.augmented for run in stages)
         self.checkpoint = next((t for t in ("best", "latest") if all(t in run.checkpoint for run in stages)), "latest")
 
@@ -140,7 +141,7 @@ class Cascade(Sampler):
 
     def inputs(self, images: np.ndarray, sampling: bool = False, /, **given: Any) -> Arrays:
         first = self.stages[0].inputs(self.stages[0].blank(len(images)), sampling, **given)
-        return first | {"images": checked_images(images, self.image_shape)}
+        return first | {"images": self.checked(images)}
 
     def upscaler_for(self, shape: tuple[int, ...]) -> "Cascade":
         """The later stages, from the last one whose input is no larger than this shape."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from image_transformer.data.source import DataConfig
 from image_transformer.messages import UserError, require
-from image_transformer.model.image_model import ModelConfig, PatchModelConfig
+from image_transformer.model.image_model import ModelConfig, model_config
 from image_transformer.settings import NonNegative, Settings, Table, declared_in, in_section, names_in
 from image_transformer.training.configs import TrainConfig, experiment_layers, overlaid
 from image_transformer.training.optimizers import OptimizerConfig
@@ -25,9 +25,11 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
     def __post_init__(self) -> None:
-        kind = PatchModelConfig if self.data.fit == "patches" else ModelConfig
-        if type(self.model) in {ModelConfig, PatchModelConfig} - {kind}:
-            object.__setattr__(self, "model", kind(**self.model.stated))
+        model, data = self.model, (self.data.alphabet, self.data.fit == "patches")
+        if (model.alphabet, model.of_patches) != data:
+            object.__setattr__(self, "model", model_config(*data, model.stated))
+        if self.data.tokens:
+            self.model.require_fit_for_codes()
 
 
 class StageSettings(Table):

@@ -154,6 +154,7 @@ def save_images(
     beside: Beside | None = None,  # shown on a sheet only
     classes: np.ndarray | None = None,  # each image's, kept in an .npz only
     framed: bool = True,  # otherwise the one image is written as it is, in place of a sheet
+    dtype: Any = np.uint8,  # of an array
 ) -> None:
     """Write images as they come, in the form that the path's ending asks for."""
     require_room(path, shape, labels)
@@ -169,18 +170,18 @@ def save_images(
             )
         elif suffix == ".npy":
             with partial.open("wb") as file:
-                write_array(file, images, shape)
+                write_array(file, images, shape, dtype)
         else:  # as np.savez would, which is what the usual tools for FID read
             with zipfile.ZipFile(partial, "w") as archive:
                 with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-                    write_array(member, images, shape)
+                    write_array(member, images, shape, dtype)
                 if classes is not None:
                     with archive.open("arr_1.npy", "w") as member:
                         np.save(member, classes)
 
 
-def write_array(file: IO[bytes], images: Iterable[np.ndarray], shape: tuple[int, ...]) -> None:
-    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+def write_array(file: IO[bytes], images: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
     file.writelines(image.tobytes() for image in images)
 
 

@@ -213,12 +213,12 @@ def plot_bits(image: np.ndarray, bits: np.ndarray, figure: Figure | None = None)
 
 
 def plot_distribution(log_probs: np.ndarray, value: int, axes: Axes | None = None) -> Axes:
-    """One value's 256 probabilities, and the value that it really has."""
+    """One value's probabilities, and the value that it really has."""
     axes = axes_or_new(axes, 6, 2.6)
-    axes.stairs(np.exp(log_probs), np.arange(257) - 0.5, fill=True, color=BLUE)
+    axes.stairs(np.exp(log_probs), np.arange(len(log_probs) + 1) - 0.5, fill=True, color=BLUE)
     label = f"true value {value}: {-log_probs[value] / np.log(2):.1f} bits"
     axes.axvline(value, color=RED, linestyle="--", linewidth=1, label=label)
-    axes.set(xlabel="value", ylabel="probability", xlim=(-1, 256))
+    axes.set(xlabel="value", ylabel="probability", xlim=(-1, len(log_probs)))
     axes.legend(fontsize=9)
     return axes
 

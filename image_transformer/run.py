@@ -21,7 +21,7 @@ from image_transformer.layers.decoding import Sampling, checked_seed
 from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
 from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
-from image_transformer.sampler import Labels, Level, Sampler, Sources, checked_images, holes_in
+from image_transformer.sampler import Labels, Level, Sampler, Sources, holes_in
 from image_transformer.tiles import PIXELS_AT_ONCE, SCORING_SIDE, Tiles, is_local, require_drawable, tie_to_one_size
 from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
@@ -77,7 +77,7 @@ class Run(Sampler, TrainedModel[Config]):
         self.image_shape, self.augmented = self.model.order.image_shape, self.model.augmentation is not None
         self._bits, self._log_probs = self.compiled(type(self.model).bits), self.compiled(type(self.model).log_probs)
         self._sample = self.compiled(sample_images)
-        self.tie = tie_to_one_size(self.model)
+        self.tie, self.alphabet = tie_to_one_size(self.model), self.model.config.alphabet
         self._attention, self._features = self.compiled(attention_weights), self.compiled(mean_states)
 
     def __repr__(self) -> str:
@@ -88,7 +88,7 @@ class Run(Sampler, TrainedModel[Config]):
         score, labels = self.folder.checkpoints.scores().get(self.step), self.label_names
         rows = {
             "Run": self.name,
-            "Data": f"{self.config.data.source}, {width} x {height}, {'RGB' if channels == 3 else 'grey'}",
+            "Data": f"{self.config.data.source}, {width} x {height}, {self.alphabet.title(channels)}",
             "Model": f"{count_parameters(self.model):,} parameters in {counted(config.layers, 'layer')} of width "
             f"{config.width}",
             "Parts": ", ".join((config.order, config.embedding, config.attention, config.distribution)),
@@ -110,15 +110,15 @@ class Run(Sampler, TrainedModel[Config]):
         given |= {"labels": labels, "sources": sources}
         if not self.takes_tiles(shape := self.shape_of(images)):
             return joined(self.bits_in_batches(picker(self.inputs(images, **given)), len(images)), len(images), shape)
-        arrays = self.inputs_at(self.tiles.padded(checked_images(images, shape)), False, given)
+        arrays = self.inputs_at(self.tiles.padded(self.checked(images, shape)), False, given)
         return self.tiles.bits(arrays | self.given(arrays))[:, : shape[0], : shape[1]]
 
     def log_probs(self, images: np.ndarray, labels: Labels = None, sources: Sources = None, **given: Any) -> np.ndarray:
-        """Each value has this distribution, float32 [N, H, W, C, 256], in natural logarithms."""
+        """Each value has this distribution, float32 [N, H, W, C, levels], in natural logarithms."""
         arrays = self.inputs(images, labels=labels, sources=sources, **given)
         size = batch_size(layer_bytes(self.model) + math.prod(self.image_shape) * distribution_bytes(self.model))
         batches = mapped(self._log_probs, picker(arrays), len(images), size)
-        return joined(batches, len(images), (*self.image_shape, 256))
+        return joined(batches, len(images), (*self.image_shape, self.alphabet.levels))
 
     def attention(
         self,
@@ -195,7 +195,7 @@ class Run(Sampler, TrainedModel[Config]):
     ) -> Iterator[np.ndarray]:
         mask, shape = given.pop("mask", None), self.shape_of(images)
         require_drawable(*shape[:2])
-        images, sampler = checked_images(images, shape), self.sampler(temperature, top_k, top_p, seed, guidance)
+        images, sampler = self.checked(images, shape), self.sampler(temperature, top_k, top_p, seed, guidance)
         if (known := given.get("known")) is not None and "known" in self.conditioners and mask is None:
             require(not keep_rows, "`known` already says what is kept, so it takes no rows to keep.")
             known = self.conditioners["known"].checked(known, len(images), shape)
@@ -301,7 +301,7 @@ def layer_bytes(model: ImageModel) -> int:
 
 
 def distribution_bytes(model: ImageModel) -> int:
-    return 4 * 256 * 3 * getattr(model.distribution, "components", 1)
+    return 4 * model.config.alphabet.levels * 3 * getattr(model.distribution, "components", 1)
 
 
 def sampling_batch_size(model: ImageModel) -> int:

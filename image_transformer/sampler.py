@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from image_transformer.data.alphabet import USUAL, Alphabet
 from image_transformer.data.source import ImageShape
 from image_transformer.messages import require
 from image_transformer.tiles import require_drawable
@@ -21,12 +22,15 @@ Level = float | Sequence[float] | None
 class Sampler:
     """Images are uint8 arrays of [N, H, W, C], and each conditioner takes its input by a keyword.
 
+    Their values are from 0 to data.levels - 1. Codes may be of any integer type, and come back as uint16 if they must.
+
     `labels` is one class's name or number for all the images, or one for each. `sources` are the low-resolution images;
     where there are whole images, it can shrink those.
     """
 
     name: str
     image_shape: ImageShape
+    alphabet: Alphabet
     conditioners: dict[str, Any]
     upscaling_temperature: float | None = None
     tie: str  # what ties it to one size, if anything
@@ -99,7 +103,7 @@ class Sampler:
         """
         given |= {"labels": labels, "sources": sources, "mask": mask}
         batches = self.completions(images, keep_rows, temperature, top_k, top_p, seed, guidance, average, **given)
-        return joined(batches, len(images), np.shape(images)[1:], np.uint8)
+        return joined(batches, len(images), np.shape(images)[1:], self.alphabet.dtype.type)
 
     def completions(
         self,
@@ -123,6 +127,7 @@ class Sampler:
         singles = draw(images, seed, given)  # which checks the arguments, and draws nothing until it is read
         if average == 1:
             return singles
+        self.alphabet.require_pictures("An average")
         if self.classes and given.get("labels") is None:  # or the copies of an image would take the classes in turn
             given["labels"] = self.conditioners["labels"].default(len(images), sampling=True)
         if given.get("mask") is not None:
@@ -171,11 +176,23 @@ class Sampler:
         """These images are to be sampled over, and take no memory."""
         require(0 <= count <= MOST_IMAGES, f"One call samples from 0 to {MOST_IMAGES:,} images, not {count:,}.")
         require_drawable(*(size := size or self.image_shape[:2]))
-        return np.broadcast_to(np.uint8(0), (count, *size, self.image_shape[2]))
+        return np.broadcast_to(self.alphabet.dtype.type(0), (count, *size, self.image_shape[2]))
+
+    def checked(self, images: np.ndarray, shape: ImageShape | None = None) -> np.ndarray:
+        images, shape, codes = np.asarray(images), shape or self.image_shape, self.alphabet.tokens
+        require(
+            (codes or images.dtype == np.uint8) and images.shape[1:] == shape,
+            f"This run takes {'codes' if codes else 'uint8 images'} of shape [N, {str(shape)[1:-1]}], "
+            f"not {images.dtype} of shape {list(images.shape)}."
+            + " read_images brings files to any size."
+            * (not codes),
+        )
+        is_blank = not any(images.strides) and images.dtype == self.alphabet.dtype and not images.flat[:1].any()
+        return images if self.alphabet == USUAL or is_blank else self.alphabet.checked(images, "The array")
 
     def inputs(self, images: np.ndarray, sampling: bool = False, /, **given: Any) -> Arrays:
         """A user's arrays, checked, become a batch for the model."""
-        return self.inputs_at(checked_images(images, self.image_shape), sampling, given)
+        return self.inputs_at(self.checked(images), sampling, given)
 
     def inputs_at(self, images: Any, sampling: bool, given: dict[str, Any]) -> Arrays:
         """The same for images of any size, which have been checked."""
@@ -221,13 +238,3 @@ def holes_in(images: np.ndarray, keep_rows: int, mask: Any = None) -> np.ndarray
 def as_typed(level: Any) -> str:
     """A level as the commands take it, such as 0.9 or 0.9,0.8,0.7."""
     return ",".join(f"{own:g}" for own in np.ravel(level))
-
-
-def checked_images(images: np.ndarray, shape: ImageShape) -> np.ndarray:
-    images = np.asarray(images)
-    require(
-        images.dtype == np.uint8 and images.shape[1:] == shape,
-        f"This run takes uint8 images of shape [N, {str(shape)[1:-1]}], "
-        f"not {images.dtype} of shape {list(images.shape)}. read_images brings files to any size.",
-    )
-    return images

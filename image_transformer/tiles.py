@@ -16,7 +16,7 @@ import numpy as np
 
 from image_transformer import devices
 from image_transformer.messages import progress, require
-from image_transformer.model.image_model import ImageModel, ModelConfig, sample_images
+from image_transformer.model.image_model import ImageModel, sample_images
 from image_transformer.training.batches import Arrays, in_batches, power_of_two
 from image_transformer.training.weights import Weights, abstract_model, on_devices
 
@@ -97,7 +97,7 @@ class Tiles:
     def program(self, sampling: bool, height: int, width: int) -> Callable[..., jax.Array]:
         # Both orders give one distribution. Raster order has its keys side by side, and a wavefront fewer passes.
         order = "wavefront" if sampling or self.stride > 1 else "raster"
-        config, shape = ModelConfig(**self.config.values | {"order": order}), (height, width, self.channels)
+        config, shape = self.config.replace(order=order), (height, width, self.channels)
         graph, _ = abstract_model(lambda rngs: ImageModel(config, shape, rngs, self.classes))
         function: Any = partial(sample_images, warm_up=self.warm_up) if sampling else ImageModel.bits
         return partial(on_devices(graph, function), self.weights)

@@ -152,6 +152,8 @@ def test_small_imagenet_in_parts_of_flat_planes(folders, tmp_path):
     given = opened(tmp_path).given
     np.testing.assert_array_equal([*pixels(given["train"]), *pixels(given["validation"])], images)
     assert class_names(given["train"]) == ["1000", "1", "1000", "3"]
+    as_published = opened(tmp_path, test_split="validation").given
+    assert (list(as_published), labelled(as_published["test"])) == (["train", "test"], labelled(given["validation"]))
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.parquet", "a-images-idx3-ubyte", "a-idx3-ubyte.gz"])

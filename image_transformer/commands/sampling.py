@@ -14,12 +14,13 @@ import image_transformer as it
 from image_transformer import hosts
 from image_transformer.cascade import Cascade, load
 from image_transformer.commands.outputs import require_harmless
-from image_transformer.data.loading import read_images, read_whole, sizes_in
+from image_transformer.data.alphabet import Alphabet
+from image_transformer.data.loading import read_codes, read_images, read_whole, sizes_in
 from image_transformer.data.source import ImageShape
 from image_transformer.evaluation.scores import beside_bicubic
 from image_transformer.messages import UserError, counted, require, say, with_progress
 from image_transformer.model.conditioners import Conditioner
-from image_transformer.pictures import Beside, is_one_file, save_images
+from image_transformer.pictures import ARRAYS, Beside, is_one_file, save_images
 from image_transformer.run import Run, folder_of
 from image_transformer.sampler import as_typed, holes_in
 from image_transformer.tiles import PIXELS_AT_ONCE, require_drawable
@@ -67,7 +68,7 @@ def complete(args: Namespace) -> None:
     run, mask = load_for(args), read_mask(args.mask) if args.mask else None
     for part in (own for keyword, own in run.conditioners.items() if keyword != "known" and is_derived(own)):
         say(f"This run is also given the {part.noun}, which is made from the whole picture.")
-    sizes = sizes_of(args)
+    sizes = sizes_of(args, run)
     if mask is not None:
         require(not args.size, "--mask returns the rest of a picture unchanged, so it takes no --size.")
         for name, (height, width) in ((own, size) for own in sizes for size in sizes[own]):
@@ -78,20 +79,23 @@ def complete(args: Namespace) -> None:
         return at_own_size(args, run, sizes, partial(run.complete, keep_rows=args.keep_rows, mask=mask), 1)
     if run.tie and not args.size and any(own.keys() != {run.image_shape[:2]} for own in sizes.values()):
         say(run.tied())
-    pictures, count = np.concatenate([read_at(name, run.image_shape) for name in args.images]), args.n or 4
+    pictures, count = (
+        np.concatenate([read_at(name, run.image_shape, run.alphabet) for name in args.images]),
+        args.n or 4,
+    )
     labels, images = labels_for(run, args.label, len(pictures) * count), pictures.repeat(count, 0)
     batches = run.completions(
         images, args.keep_rows, args.temperature, *options(args), args.average, labels=labels, mask=mask
     )
-    kept = np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), pictures)
-    before = {"kept": kept}
+    shown = run.alphabet.greys(pictures)
+    before = {"kept": np.where(holes_in(pictures, args.keep_rows, mask)[..., None], np.uint8(128), shown)}
     if part := run.conditioners.get("sources"):
-        before["given"] = part.derive(pictures).repeat(part.upscale_factor, 1).repeat(part.upscale_factor, 2)
-    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": pictures}), labels)
+        before["given"] = part.derive(shown).repeat(part.upscale_factor, 1).repeat(part.upscale_factor, 2)
+    write(args, run, batches, len(images), [""] * len(pictures), Beside(before, {"original": shown}), labels)
 
 
 def upscale(args: Namespace) -> None:
-    run, sizes = load_for(args), sizes_of(args)
+    sizes = sizes_of(args, run := load_for(args))
     if isinstance(run, Cascade):  # the smallest picture decides where it starts, and a truth passes all the stages
         inputs = [size for own in sizes.values() for size in own if not is_truth(size, run)]
         run = run.upscaler_for(min(inputs, key=min, default=(0, 0)))
@@ -103,18 +107,21 @@ def upscale(args: Namespace) -> None:
         say(run.tied("upscale"))
     small_images, known = zip(*(source_and_truth(name, sizes[name], run) for name in args.images), strict=True)
     factor = run.image_shape[0] // (sources := np.concatenate(small_images)).shape[1]
-    blanks = [np.full((len(small), *run.image_shape), 255, np.uint8) for small in small_images]
+    blanks = [np.full((len(small), *run.image_shape), run.alphabet.levels - 1, np.uint8) for small in small_images]
     truths = np.concatenate([blank if truth is None else truth for truth, blank in zip(known, blanks, strict=True)])
-    beside = beside_bicubic(sources, factor, truths if any(truth is not None for truth in known) else None)
+    greys = run.alphabet.greys
+    beside = beside_bicubic(greys(sources), factor, greys(truths) if any(own is not None for own in known) else None)
     each = args.n or 4
     labels = labels_for(run, args.label, count := len(sources) * each)
-    given = from_real_images(run, each, count) | {"labels": labels, "sources": sources.repeat(each, 0)}
+    given: Any = from_real_images(run, each, count) | {"labels": labels, "sources": sources.repeat(each, 0)}
     temperature = run.upscaling_temperature if args.temperature is None else args.temperature
     batches = run.completions(run.blank(count), 0, temperature, *options(args), args.average, **given)
     write(args, run, batches, count, [""] * len(sources), beside, labels)
 
 
-def sizes_of(args: Namespace) -> Sizes:
+def sizes_of(args: Namespace, run: Run | Cascade) -> Sizes:
+    if run.alphabet.tokens:  # reading refuses any other size
+        return {name: Counter([run.image_shape[:2]]) for name in args.images}
     return {name: sizes_in(name) for name in args.images}
 
 
@@ -138,7 +145,14 @@ def at_own_size(
     )
 
     def batches() -> Iterator[np.ndarray]:
-        done, copies = 0, (copy for picture in read_whole(args.images, run.image_shape[2]) for copy in [picture] * each)
+        done, copies = (
+            0,
+            (
+                copy
+                for picture in read_whole(args.images, run.image_shape[2], run.alphabet)
+                for copy in [picture] * each
+            ),
+        )
         for shape, alike in groupby(copies, np.shape):
             while group := list(islice(alike, max(PIXELS_AT_ONCE // (factor**2 * shape[0] * shape[1]), 1))):
                 # The first result is that of the Python call with the same seed.
@@ -192,8 +206,12 @@ def from_real_images(run: Run | Cascade, columns: int, count: int) -> dict[str, 
     return {keyword: real[keyword][np.arange(count) % columns % len(real["images"])] for keyword in parts}
 
 
-def read_at(name: str, shape: ImageShape) -> np.ndarray:
-    return read_images(name, shape[:2], shape[2])
+def read_at(name: str, shape: ImageShape, alphabet: Alphabet) -> np.ndarray:
+    return (
+        read_codes(name, shape, alphabet)
+        if alphabet.tokens
+        else read_images(name, shape[:2], shape[2], alphabet.levels)
+    )
 
 
 def is_truth(size: Size, run: Run | Cascade) -> bool:
@@ -204,8 +222,8 @@ def source_and_truth(name: str, sizes: Iterable[Size], run: Run | Cascade) -> tu
     """A picture as large as the model's output is the truth, and is shrunk. A smaller one is the input."""
     small = run.conditioners["sources"].shape
     if not all(is_truth(size, run) for size in sizes):
-        return read_at(name, small), None
-    truths = read_at(name, run.image_shape)
+        return read_at(name, small, run.alphabet), None
+    truths = read_at(name, run.image_shape, run.alphabet)
     say(f"{name} is taken as the truth, and shrunk to the model's input size, {small[1]} x {small[0]}.")
     return run.given({"images": truths, "labels": np.zeros(len(truths), int)})["sources"], truths
 
@@ -221,11 +239,23 @@ def write(
     shape: tuple[int, ...] | None = None,
     framed: bool = True,
 ) -> None:
+    if args.out.suffix.lower() not in ARRAYS:  # an array holds the model's own values
+        run.alphabet.require_pictures("Any --out but an .npy or an .npz")
+        batches = map(run.alphabet.greys, batches)
     with hosts.together():
         sampled = chain.from_iterable(with_progress("Sampling", total, batches))
         try:
             if hosts.is_first():
-                save_images(args.out, sampled, (total, *(shape or run.image_shape)), rows, beside, classes, framed)
+                save_images(
+                    args.out,
+                    sampled,
+                    (total, *(shape or run.image_shape)),
+                    rows,
+                    beside,
+                    classes,
+                    framed,
+                    run.alphabet.dtype,
+                )
         finally:
             if jax.process_count() > 1:  # each host needs all the others until the last batch
                 deque(sampled, maxlen=0)

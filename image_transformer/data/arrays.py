@@ -17,17 +17,20 @@ from typing import BinaryIO
 import numpy as np
 
 from image_transformer.data import splits as split_names
+from image_transformer.data.alphabet import CODES_HINT
 from image_transformer.data.archives import reading, require_modest
 from image_transformer.data.source import Item, Source, cached, stamp_of
 from image_transformer.data.splits import FILLERS, SPLIT_WORDS, SPLITS, as_text, listed, split_word, splits_among
 from image_transformer.messages import UserError, counted, require, require_library, say
 
-IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "arr_0")
+IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "codes", "tokens", "arr_0")
 LABEL_KEYS = ("label", "labels", "y", "target", "targets", "arr_1")
 CLASS_KEYS = ("label_names", "class_names", "classes")
 
 
-def read_arrays(path: Path, legacy: bool, labels: Path | None = None, alone: bool = True) -> dict[str, Source]:
+def read_arrays(
+    path: Path, legacy: bool, labels: Path | None = None, alone: bool = True, codes: bool = False
+) -> dict[str, Source]:
     """The sources by split, where keys such as x_train or val_images name one, and otherwise under "all".
 
     `labels` is a file that goes with an .npy. A file that is not `alone` is one split among others.
@@ -36,10 +39,10 @@ def read_arrays(path: Path, legacy: bool, labels: Path | None = None, alone: boo
     try:
         if path.suffix.lower() == ".npy":
             images, numbers = np.lib.format.open_memmap(path, "r"), np.load(labels) if labels else None
-            sources = {"all": read_array(str(path), stamp, images, numbers, maybe_planes=alone and not legacy)}
+            sources = {"all": read_array(str(path), stamp, images, numbers, None, alone and not legacy, codes)}
         else:
             with zipfile.ZipFile(path) as archive:
-                sources = read_archive(path, stamp, archive, legacy, alone)
+                sources = read_archive(path, stamp, archive, legacy, alone, codes)
         return {split: replace(source, file=path) for split, source in sources.items()}
     except UserError:
         raise
@@ -72,7 +75,9 @@ def sort_keys(keys: list[str], legacy: bool) -> dict[str, dict[str, str]]:
     return by_split
 
 
-def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool, alone: bool) -> dict[str, Source]:
+def read_archive(
+    path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool, alone: bool, codes: bool
+) -> dict[str, Source]:
     keys = [name.removesuffix(".npy") for name in archive.namelist()]
     by_split = sort_keys(keys, legacy)
 
@@ -87,10 +92,10 @@ def read_archive(path: Path, stamp: str, archive: zipfile.ZipFile, legacy: bool,
         if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
             name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
             images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
-            if (images_key, labels) == ("data", "labels"):
+            if (images_key, labels) == ("data", "labels") and not codes:
                 images = from_flat_planes(images)
             maybe_planes = alone and split == "all" and not legacy
-            sources[split] = read_array(name, stamp, images, small(labels), small(classes), maybe_planes)
+            sources[split] = read_array(name, stamp, images, small(labels), small(classes), maybe_planes, codes)
             unused -= {images_key, labels, classes}
     require(sources, f"{path} has the arrays {listed(keys)}. Name the images `image`, or `x_train` and `x_test`.")
     require(len(sources) == 1 or "all" not in sources, f"{path} has images both with and without a split's name.")
@@ -146,11 +151,16 @@ def read_array(
     labels: np.ndarray | None = None,
     names: np.ndarray | None = None,
     maybe_planes: bool = False,  # [C, H, W] is then one picture, unless each plane has a label
+    codes: bool = False,
 ) -> Source:
     require(array.size, f"{name} has no images.")
-    if maybe_planes and are_planes(array) and (labels is None or labels.shape[:1] != array.shape[:1]):
+    if codes:
+        require(array.ndim in (3, 4), f"{name} has the shape {list(array.shape)}. Codes are [N, H, W] or [N, H, W, C].")
+    elif maybe_planes and are_planes(array) and (labels is None or labels.shape[:1] != array.shape[:1]):
         array, labels = array[None], None if labels is None else labels.reshape(1, -1)
-    images = channels_last(np.asarray(array), name)
+    images = (
+        np.asarray(array if array.ndim == 4 else array[..., None]) if codes else channels_last(np.asarray(array), name)
+    )
     numbers, classes = numbered(labels, names, len(images), name)
 
     def items() -> Iterator[Item]:
@@ -158,7 +168,7 @@ def read_array(
             yield Item(f"image {index} of {name}", image, label)
 
     count, height, width, channels = images.shape
-    shape = (height, width, 1 if channels == 1 else 3)
+    shape = (height, width, channels if codes or channels == 1 else 3)
     return Source(name, stamp, count, images.nbytes, items, classes, shape, (images, numbers))
 
 
@@ -186,6 +196,8 @@ def channels_last(array: np.ndarray, name: str) -> np.ndarray:
     raise UserError(
         f"{name} has the shape {list(array.shape)}. "
         "Reshape it to [N, H, W, C], [N, C, H, W] or [N, H, W], with 1, 3 or 4 channels."
+        + CODES_HINT
+        * (array.dtype.kind in "iu" and array.ndim == 4)
     )
 
 
@@ -241,7 +253,8 @@ def read_idx(path: Path) -> Source:
     """Its labels lie beside it, as train-labels-idx1-ubyte does beside train-images-idx3-ubyte."""
     name = re.sub(r"idx\d", "idx1", path.name.replace("images", "labels")).removesuffix(".gz")
     beside = [own for own in (path.with_name(name), path.with_name(f"{name}.gz")) if own != path and own.is_file()][:1]
-    return read_array(str(path), stamp_of([path, *beside])[0], idx_array(path), *map(idx_array, beside))
+    labels = idx_array(beside[0]) if beside else None
+    return read_array(str(path), stamp_of([path, *beside])[0], idx_array(path), labels)
 
 
 def idx_array(path: Path) -> np.ndarray:

@@ -30,24 +30,32 @@ def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, Sources
 
         name, sources = read_tfds(config)
     else:
-        chosen = [f"data.{split}_split" for split in SPLITS if getattr(config, f"{split}_split")]
-        require(not chosen, f"{' and '.join(chosen)} can only pick from TFDS data, which {path} is not.")
-        sources = read_path(path, legacy)
+        sources = picked(config, path, read_path(path, legacy, config.tokens))
     for source in sources.values():
         require(source.count, f"{source.name} has no images.")
     return name, {split: sources[split] for split in ("all", *SPLITS) if split in sources}
 
 
-def read_path(path: Path, legacy: bool) -> Sources:
+def picked(config: DataConfig, path: Path, sources: Sources) -> Sources:
+    """One of the data's splits may serve as another, as ImageNet's validation split does for testing."""
+    chosen = {split: name for split in SPLITS if (name := getattr(config, f"{split}_split"))}
+    for split, name in chosen.items():
+        whole = name in sources and list(chosen.values()).count(name) == 1
+        require(whole, f"data.{split}_split can only pick from TFDS data, or name another whole split of {path}.")
+    rest = {split: source for split, source in sources.items() if split not in chosen.values()}
+    return rest | {split: sources[name] for split, name in chosen.items()}
+
+
+def read_path(path: Path, legacy: bool, codes: bool = False) -> Sources:
     require(path.exists(), f"There is no data at {path}. Name photos, tfds:NAME, a folder or a file.")
     if release := arrays.find_cifar(path):
         return read_path(release, legacy) if release.is_file() else arrays.read_cifar(release)
     if path.is_dir():
-        return (not legacy and read_shards(path)) or folders.read_directory(path, legacy)
+        return (not legacy and read_shards(path, codes)) or folders.read_directory(path, legacy, codes)
     if is_archive(path):
         return read_packed(path)
     if folders.is_array(path):
-        return arrays.read_arrays(path, legacy)
+        return arrays.read_arrays(path, legacy, codes=codes)
     if reader := reader_of(path):
         return {"all": reader(path)}
     require(
@@ -73,11 +81,15 @@ def one_split(read: Callable[[Path], Sources], path: Path) -> Source:
     return source
 
 
+def read_part(path: Path, codes: bool = False) -> Source:
+    return one_split(partial(arrays.read_arrays, legacy=False, alone=False, codes=codes), path)
+
+
 READERS: dict[str, Callable[[Path], Source]] = {
     "archives": partial(one_split, read_packed),
     "Parquet files": read_parquet,
     "IDX files": arrays.read_idx,
-    "arrays": partial(one_split, partial(arrays.read_arrays, legacy=False, alone=False)),
+    "arrays": read_part,
 }
 
 
@@ -90,7 +102,7 @@ def reader_of(path: Path) -> Callable[[Path], Source] | None:
     return READERS.get(kind_of(path) or "")
 
 
-def read_shards(folder: Path) -> Sources:
+def read_shards(folder: Path, codes: bool) -> Sources:
     """The splits of a folder that has no image files, but containers of one kind. Otherwise nothing."""
     found = defaultdict(list)
     for _, path in folders.files_in(folder):
@@ -119,7 +131,8 @@ def read_shards(folder: Path) -> Sources:
             f"{folder} holds {kind} that may be of different data sets: {listed(inside)}. "
             "Shards of one split lie together, and their names differ only in numbers.",
         )
-    return {split: joined(f"{folder}[{split}]", [READERS[kind](path) for path in own]) for split, own in shards.items()}
+    read = partial(read_part, codes=codes) if kind == "arrays" else READERS[kind]
+    return {split: joined(f"{folder}[{split}]", [read(path) for path in own]) for split, own in shards.items()}
 
 
 def stem_words(path: Path) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Splits of images, the hashes by which a picture is known again, and the rules that keep held-out ones apart."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
+from image_transformer.data.alphabet import USUAL, Alphabet
 from image_transformer.data.source import ImageShape, WatchedFile
 from image_transformer.data.splits import SPLITS, hold_out, listed
 from image_transformer.messages import counted, require, say
@@ -79,11 +80,13 @@ class Split:
     file: WatchedFile | None = None
     patches: bool = False
     factors: tuple[int, ...] = ()  # by which the images are shrunk in turn, as they are read
+    alphabet: Alphabet = USUAL  # to which they are brought first
+    at_full_contrast: bool = False  # for looking at them, and not for the model
     origin: Any = None  # the Source and the Recipe, by which the pictures can be read again whole
 
     @classmethod
-    def of(cls, images: np.ndarray) -> "Split":
-        count, hashes = len(images), np.fromiter(map(identity_of, images), np.uint64)
+    def of(cls, images: np.ndarray, identity: Callable[[np.ndarray], int] = identity_of) -> "Split":
+        count, hashes = len(images), np.fromiter(map(identity, images), np.uint64)
         labels, regions = np.full(count, -1, np.int32), np.zeros(count, np.uint8)
         return cls(images, np.arange(count), hashes, labels, regions, np.empty((count, 0), np.uint64))
 
@@ -93,7 +96,11 @@ class Split:
     def __getitem__(self, indices: np.ndarray | slice) -> dict[str, np.ndarray]:
         if self.file:
             self.file.require_unchanged()
-        return {"images": reduce(shrink, self.factors, self.images[self.rows[indices]]), "labels": self.labels[indices]}
+        return {"images": self.as_read(self.images[self.rows[indices]]), "labels": self.labels[indices]}
+
+    def as_read(self, stored: np.ndarray) -> np.ndarray:
+        images = reduce(shrink, self.factors, self.alphabet.quantised(stored))
+        return self.alphabet.greys(images) if self.at_full_contrast else images
 
     def subset(self, which: np.ndarray | slice) -> "Split":
         columns = ("rows", "hashes", "labels", "regions", "aliases")

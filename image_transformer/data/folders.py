@@ -190,7 +190,7 @@ def is_array(path: Place) -> bool:
     return isinstance(path, Path) and path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def read_directory(folder: Place, legacy: bool) -> dict[str, Source]:
+def read_directory(folder: Place, legacy: bool, codes: bool = False) -> dict[str, Source]:
     paths = paths_in(folder)
     pictured = [path for path in paths if holds_images(path, legacy)]
     if named := find_splits(paths, pictured, legacy):
@@ -200,9 +200,9 @@ def read_directory(folder: Place, legacy: bool) -> dict[str, Source]:
             say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
         classes = classes_in(train) if (train := named.get("train")) and train.is_dir() else set()
         trained = {split: None if split == "train" else classes for split in named}
-        return {split: read_split(path, labels[split], legacy, trained[split]) for split, path in named.items()}
+        return {split: read_split(path, labels[split], legacy, trained[split], codes) for split, path in named.items()}
     if not legacy and len(inside := pictured or paths) == 1 and is_wrapper(inside[0]):
-        return read_directory(inside[0], legacy)
+        return read_directory(inside[0], legacy, codes)
     return {"all": read_folder(folder, legacy)}
 
 
@@ -293,9 +293,9 @@ def labels_for(images: Path, paths: list[Path]) -> Path | None:
     return found[0] if images.suffix.lower() == ".npy" and len(found) == 1 else None
 
 
-def read_split(path: Path, labels: Path | None, legacy: bool, trained: set[str] | None) -> Source:
+def read_split(path: Path, labels: Path | None, legacy: bool, trained: set[str] | None, codes: bool) -> Source:
     if path.is_dir():
         return read_folder(path, legacy, trained)
-    source, *more = read_arrays(path, legacy, labels, alone=False).values()
+    source, *more = read_arrays(path, legacy, labels, alone=False, codes=codes).values()
     require(not more, f"{path} is named as one split, but holds several. Name the file itself as the data.")
     return source

@@ -61,7 +61,7 @@ class Extent(NamedTuple):
         dtypes, lows, highs, whole, widened = zip(*extents, strict=True)
         return cls(dtypes[0], float(np.min(lows)), float(np.max(highs)), all(whole), all(widened))
 
-    def plain_range(self, name: str) -> Range:
+    def plain_range(self, name: str, hint: str = "") -> Range:
         """What stands for black and for white."""
         dtype, low, high, whole, widened = self
         floats = dtype.startswith("float")
@@ -76,7 +76,7 @@ class Extent(NamedTuple):
             return Range(0, 2 ** (16 if widened else next(bits for bits in SENSOR_BITS if high < 2**bits)) - 1)
         raise UserError(
             f"{name} holds {dtype} from {low:g} to {high:g}, so black and white are unclear. "
-            "Save it as uint8, or as floats from 0 to 1."
+            f"Save it as uint8, or as floats from 0 to 1.{hint}"
         )
 
     def goes_with(self, other: "Extent") -> bool:

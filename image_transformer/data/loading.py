@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from image_transformer.data import folders
+from image_transformer.data.alphabet import CODES_HINT, USUAL, Alphabet
+from image_transformer.data.codes import grids_of, prepare_codes, shape_of_codes
 from image_transformer.data.containers import find_sources
 from image_transformer.data.dataset import Dataset
 from image_transformer.data.image_files import SENSOR_BITS, Extent, Levels, Range
@@ -18,6 +20,7 @@ from image_transformer.data.source import DataConfig, ImageShape, Source
 from image_transformer.data.splits import as_text, listed
 from image_transformer.messages import counted, require, say
 
+Paths = str | Path | Iterable[str | Path]
 DEFAULT_SIDE = 32
 LARGEST_KEPT_SIDE = 128
 FEW_PICTURES = 50  # with fewer, patches are held out by region
@@ -37,6 +40,10 @@ def open_dataset(
     bits those that they had in any other company, where white may have been another number.
     """
     name, sources = find_sources(config, legacy)
+    if config.tokens:
+        height, width, channels = shape or shape_of_codes(next(iter(sources.values())), config.alphabet)
+        shape = config.size or height, config.width or config.size or width, config.channels or channels
+        return Dataset(name, {split: prepare_codes(own, shape, config.alphabet) for split, own in sources.items()})
     surveys = {split: survey(source) for split, source in sources.items()}
     shapes = Survey.joined(surveys.values()).shapes
     factor = math.prod(config.shrink or ())
@@ -49,42 +56,49 @@ def open_dataset(
     )
     recipe = recipe_for(config, name, shape)
     report_changes(name, shapes, recipe)
-    levels, given = choose_levels(name, sources, surveys, legacy), {}
+    levels, given = choose_levels(name, sources, surveys, config.alphabet, legacy), {}
     for split, source in sources.items():
         carved_from = split in ("all", "train") and not {"validation", "test"} <= sources.keys()
         bands = carved_from and recipe.fit == "patches" and source.count < FEW_PICTURES and not legacy
         own = replace(recipe, levels=levels[split], bands=bands, aliases=aliases or legacy, legacy=legacy)
         if relit and any(found.white > 255 for found in own.levels.values()):
             own = replace(own, aliases=True, whites=tuple(2**bits - 1 for bits in SENSOR_BITS))
-        given[split] = replace(prepare(source, own), factors=config.shrink or ())
+        given[split] = replace(prepare(source, own), factors=config.shrink or (), alphabet=config.alphabet)
     return Dataset(name, given, legacy)
 
 
 def read_images(
-    paths: str | Path | Iterable[str | Path], size: int | tuple[int, int] | None = DEFAULT_SIDE, channels: int = 3
+    paths: Paths, size: int | tuple[int, int] | None = DEFAULT_SIDE, channels: int = 3, levels: int = 256
 ) -> np.ndarray:
     """Read images as uint8 [N, height, width, channels], in the order given, by the rules of training data.
 
     Each path is an image file or anything else that `--data` takes. `size` is a side, or (height, width), or None
-    for the size that the pictures share.
+    for the size that the pictures share. With fewer `levels`, the values are from 0 to levels - 1.
     """
+    alphabet = DataConfig(levels=levels).alphabet
     if size is None:
-        pictures = list(read_whole(paths, channels))
+        pictures = list(read_whole(paths, channels, alphabet))
         sizes = [f"{width} x {height}" for height, width, _ in {picture.shape for picture in pictures}]
         require(len(sizes) == 1, f"The pictures must share one size, and have {listed(sorted(sizes)) or 'none'}.")
         return np.stack(pictures)
     height, width = size if isinstance(size, tuple | list) else (size, size)
     require(min(height, width) >= 1, "The size must be at least 1.")
-    found = sources_at(paths, shape := (height, width, channels))
+    found = sources_at(paths, shape := (height, width, channels), alphabet)
     parts = [records["image"] for source, recipe in found for records in read_records(source, recipe)]
-    return np.concatenate([np.empty((0, *shape), np.uint8), *parts])
+    return alphabet.quantised(np.concatenate([np.empty((0, *shape), np.uint8), *parts]))
 
 
-def read_whole(paths: str | Path | Iterable[str | Path], channels: int) -> Iterator[np.ndarray]:
-    return (pixels for found in sources_at(paths, (0, 0, channels)) for _, pixels in whole_pictures(*found))
+def read_whole(paths: Paths, channels: int, alphabet: Alphabet = USUAL) -> Iterator[np.ndarray]:
+    found = sources_at(paths, (0, 0, channels), alphabet)
+    return (alphabet.quantised(pixels) for own in found for _, pixels in whole_pictures(*own))
 
 
-def sources_at(paths: str | Path | Iterable[str | Path], shape: ImageShape) -> Iterator[tuple[Source, Recipe]]:
+def read_codes(name: str, shape: ImageShape, alphabet: Alphabet) -> np.ndarray:
+    sources = find_sources(DataConfig(source=name, tokens=True))[1].values()
+    return np.stack([grid for source in sources for grid, _ in grids_of(source, shape, alphabet)])
+
+
+def sources_at(paths: Paths, shape: ImageShape, alphabet: Alphabet) -> Iterator[tuple[Source, Recipe]]:
     require(shape[2] in (1, 3), f"Images have 1 or 3 channels, not {shape[2]}.")
     names = map(str, [paths] if isinstance(paths, str | Path) else paths)
     for are_files, group in groupby(names, lambda name: folders.is_image(Path(name)) and Path(name).is_file()):
@@ -96,7 +110,7 @@ def sources_at(paths: str | Path | Iterable[str | Path], shape: ImageShape) -> I
             found = [find_sources(DataConfig(source=name)) for name in group]
         for name, sources in found:
             surveys = {split: take_survey(source) for split, source in sources.items()}
-            recipe, levels = recipe_for(DataConfig(), name, shape), choose_levels(name, sources, surveys)
+            recipe, levels = recipe_for(DataConfig(), name, shape), choose_levels(name, sources, surveys, alphabet)
             report_changes(name, Survey.joined(surveys.values()).shapes, recipe)
             yield from ((source, replace(recipe, levels=levels[split])) for split, source in sources.items())
 
@@ -118,23 +132,42 @@ def choose_shape(config: DataConfig, shapes: Counter[ImageShape]) -> ImageShape:
 
 
 def choose_levels(
-    name: str, sources: dict[str, Source], surveys: dict[str, Survey], legacy: bool = False
+    name: str, sources: dict[str, Source], surveys: dict[str, Survey], alphabet: Alphabet, legacy: bool = False
 ) -> dict[str, Levels]:
     """Each split's black and white for each type of number, judged over all the splits."""
     levels: dict[str, Levels] = {split: {} for split in sources}
-    notes = []
+    notes, as_levels = [], alphabet.is_coarse and all(holds_levels(source, alphabet) for source in sources.values())
     for split, source in sources.items():
         company = [extent for other in ([split] if legacy else sources) for extent in surveys[other].extents]
         for extent in surveys[split].extents:
             if legacy and (extent.dtype == "uint8" or not source.arrays):
                 continue
-            found = Extent.joined(filter(extent.goes_with, company)).plain_range(name)
+            whole = Extent.joined(filter(extent.goes_with, company))
+            found = (
+                Range(0, alphabet.levels - 1)
+                if as_levels and whole.high > 1
+                else whole.plain_range(name, hint(whole, source))
+            )
             if (extent.dtype, found) != ("uint8", Range(0, 255)):
                 levels[split][extent.dtype] = found
-                notes.append(f"holds {extent.dtype}; {found.black} is read as black and {found.white} as white.")
+                read = f"{found.black} is read as black and {found.white} as white"
+                notes.append(f"holds {extent.dtype}; {read}.{hint(whole, source) * (not as_levels)}")
     for note in dict.fromkeys(notes):
         say(f"{as_text(name)} {note}")
     return levels
+
+
+def holds_levels(source: Source, alphabet: Alphabet) -> bool:
+    """Whether these are arrays that already have the fewer levels. The first picture nearly always tells."""
+    grids = (item.content for item in source.items())
+    return all(
+        isinstance(x, np.ndarray) and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() < alphabet.levels for x in grids
+    )
+
+
+def hint(extent: Extent, source: Source) -> str:
+    """Whole numbers in an array that are not 8-bit grey levels may well be codes."""
+    return CODES_HINT * bool(source.shape and "int" in extent.dtype and extent.high > 1)
 
 
 def recipe_for(config: DataConfig, name: str, shape: ImageShape) -> Recipe:

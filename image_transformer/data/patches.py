@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
-from image_transformer.data.dataset import Split, shrink, with_channels
+from image_transformer.data.dataset import Split, with_channels
 from image_transformer.data.preparing import Recipe, hashes_of, in_parallel, pixels_of
 from image_transformer.data.source import Item, cached
 
@@ -63,7 +63,7 @@ class FreshPatches:
 
     def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         images = np.stack([self.cut(number) for number in indices.tolist()])
-        return {"images": reduce(shrink, self.split.factors, images), "labels": self.split.labels[indices % len(self)]}
+        return {"images": self.split.as_read(images), "labels": self.split.labels[indices % len(self)]}
 
     def cut(self, number: int) -> np.ndarray:
         own, (height, width) = number % len(self), self.size.tolist()

@@ -14,6 +14,7 @@ from typing import Annotated, BinaryIO, Literal, NamedTuple
 import filelock
 import numpy as np
 
+from image_transformer.data.alphabet import MOST_CODES, Alphabet
 from image_transformer.files import cache_root
 from image_transformer.messages import UserError, require
 from image_transformer.settings import Count, Range, Table
@@ -29,6 +30,8 @@ class DataConfig(Table):
     size: Count | None = None  # unless set: the images' own if they share a small one, and otherwise 32
     width: Count | None = None  # for images that are not square; size is then the height
     channels: int | None = None  # unless set: 1 if every image is grey, and otherwise 3
+    levels: Annotated[int, Range(2, MOST_CODES + 1)] = 256  # how many values a channel can take
+    tokens: bool = False  # the values are a tokeniser's codes, and are taken as they are
     fit: Literal["resize", "patches", "celeba"] = "resize"
     patches_per_image: Count = 256  # at most
     shrink: tuple[Annotated[int, Range(2)], ...] | None = None  # the images are then shrunk by each factor in turn
@@ -41,13 +44,31 @@ class DataConfig(Table):
     def check(self) -> None:
         require(self.source, "data.source is empty. Name the data, such as photos or a folder.")
         require(self.size or not self.width, "data.width needs data.size, the height.")
-        require(self.channels in (None, 1, 3), f"data.channels is 1 or 3, not {self.channels}.")
+        if self.tokens:
+            require(
+                self.fit == "resize" and not self.shrink,
+                "Codes are taken as they are, with no data.fit or data.shrink.",
+            )
+            require((self.channels or 1) >= 1, f"data.channels must be at least 1, not {self.channels}.")
+        else:
+            require(self.channels in (None, 1, 3), f"data.channels is 1 or 3, not {self.channels}.")
+            require(
+                self.levels <= 256, "Images have at most 256 levels. For a tokeniser's codes, set data.tokens = true."
+            )
+
+    @property
+    def alphabet(self) -> Alphabet:
+        return Alphabet(self.levels, self.tokens)
 
 
 def image_shape_of(data: DataConfig) -> ImageShape:
     """Made-up images are like CIFAR-10's, unless the config says otherwise."""
     factor = math.prod(data.shrink or ())
-    return (data.size or 32) // factor, (data.width or data.size or 32) // factor, data.channels or 3
+    return (
+        (data.size or 32) // factor,
+        (data.width or data.size or 32) // factor,
+        data.channels or (1 if data.tokens else 3),
+    )
 
 
 class Item(NamedTuple):

@@ -15,7 +15,7 @@ from flax import nnx
 
 from image_transformer import devices
 from image_transformer.config import Config
-from image_transformer.data.dataset import Split
+from image_transformer.data.dataset import Split, hash_of
 from image_transformer.data.source import image_shape_of
 from image_transformer.layers.kernels import tiling
 from image_transformer.model.image_model import ImageModel
@@ -62,8 +62,8 @@ def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[
     """The row, and the operations that one image needs."""
     shape = image_shape_of(config.data)
     model = ImageModel(config.model, shape, nnx.Rngs(0), CLASSES)
-    images = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
-    examples = replace(Split.of(images), labels=np.arange(count, dtype=np.int32) % len(CLASSES))
+    images = np.random.default_rng(0).integers(0, config.data.levels, (count, *shape), config.data.alphabet.dtype)
+    examples = replace(Split.of(images, hash_of), labels=np.arange(count, dtype=np.int32) % len(CLASSES))
 
     if job == "train":
         sized = replace(config, train=config.train.replace(batch_size=count))

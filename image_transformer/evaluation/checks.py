@@ -1,7 +1,7 @@
 """Whether a likelihood is honest: by the properties of the model, and by compressing images to its claim."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,10 @@ from jax.experimental import io_callback
 from image_transformer import devices
 from image_transformer.cascade import Cascade
 from image_transformer.config import CascadeConfig, Config
-from image_transformer.data.source import ImageShape, image_shape_of
+from image_transformer.data.source import DataConfig, ImageShape, image_shape_of
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import counted, progress, require
-from image_transformer.model.image_model import Batch, ImageDecoder, ImageModel
+from image_transformer.model.image_model import Batch, ImageDecoder, ImageModel, ModelConfig
 from image_transformer.pictures import file_bits_per_dim
 from image_transformer.run import Run
 from image_transformer.training.batches import Arrays
@@ -44,7 +44,8 @@ def check(model: Config | Run | ImageModel, image_shape: ImageShape | None = Non
     require(not isinstance(model, Cascade | CascadeConfig), "Check the stages of a cascade one at a time.")
     random = np.random.default_rng(seed)
     run = in_float32(model, image_shape, random)
-    image, ranks = random.integers(0, 256, (1, *run.image_shape), np.uint8), run.order
+    levels, dtype = run.alphabet.levels, run.alphabet.dtype
+    image, ranks = random.integers(0, levels, (1, *run.image_shape), dtype), run.order
     given = run.given({"images": image, "labels": np.zeros(1, np.int32)})
     log_probs = run.log_probs(image, **given)
 
@@ -57,9 +58,11 @@ def check(model: Config | Run | ImageModel, image_shape: ImageShape | None = Non
     normalisation = largest(np.abs(jax.nn.logsumexp(log_probs, -1)), 1e-4, "has an output that does not sum to one")
 
     # Each image is changed from one rank on. Only later distributions may move, and they must not move by a bit.
-    cuts = random.permutation(np.unique(ranks))[: max(MOST_VALUES // ranks.size, 8), None, None, None]
+    cuts = random.permutation(np.unique(ranks))[
+        : max(MOST_VALUES * 256 // max(levels, 256) // ranks.size, 8 if levels <= 256 else 2), None, None, None
+    ]
     same = image.repeat(len(cuts), 0)
-    changed = np.where(ranks < cuts, same, same + random.integers(1, 256, same.shape, np.uint8))
+    changed = np.where(ranks < cuts, same, (same + random.integers(1, levels, same.shape)) % levels).astype(dtype)
     repeated = {keyword: array.repeat(len(cuts), 0) for keyword, array in given.items()}
     moved = difference(run.log_probs(changed, **repeated), run.log_probs(same, **repeated)).max(-1)
     largest(moved * (ranks <= cuts), 0, "is not causal. A value moves its own distribution or an earlier one")
@@ -77,7 +80,7 @@ def check(model: Config | Run | ImageModel, image_shape: ImageShape | None = Non
 def in_float32(model: Config | Run | ImageModel, shape: ImageShape | None, random: np.random.Generator) -> Run:
     """The model as a run whose rounding is fine enough for the checks."""
     devices.use_cores()
-    run = Run(model, Config(model=model.config)) if isinstance(model, ImageModel) else model
+    run = Run(model, Config(data_of(model.config), model.config)) if isinstance(model, ImageModel) else model
     if isinstance(run, Run):
         config, kind, shape, classes = run.config, type(run.model), run.image_shape, run.classes
     else:
@@ -88,6 +91,10 @@ def in_float32(model: Config | Run | ImageModel, shape: ImageShape | None, rando
         return jnp.asarray(random.normal(0, config.model.width**-0.5, like.shape), like.dtype)
 
     return Run(nnx.merge(graph, run.weights if isinstance(run, Run) else jax.tree.map(noise, shapes)), config)
+
+
+def data_of(model: ModelConfig) -> DataConfig:
+    return DataConfig(**asdict(model.alphabet), fit="patches" if model.of_patches else "resize")
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -102,14 +109,15 @@ def decoded_log_probs(model: ImageModel, batch: Batch) -> Array:
     def keep(seen: Array, log_probs: Array, positions: Array, channel: int) -> tuple[Array, Array]:
         return seen.at[:, positions, channel].set(log_probs), tokens[:, positions, channel]
 
-    seen = jnp.zeros((len(tokens), tokens.shape[1] + 1, tokens.shape[2], 256))  # unused lanes land in the spare row
+    # Unused lanes land in the spare row.
+    seen = jnp.zeros((len(tokens), tokens.shape[1] + 1, tokens.shape[2], model.config.alphabet.levels))
     return model.order.to_images(decode(ImageDecoder(model, batch), len(tokens), keep, seen)[0][:, :-1])
 
 
 CODER_BITS = 24  # the coder's probabilities have this many, so it never spends more on a value
 SLACK_PER_VALUE, SLACK = 0.002, 64  # bits, for rounded probabilities and for the end of the stream
 
-# (probabilities [values, 256], where those values are in [images, tokens, channels]) -> the values
+# (probabilities [values, levels], where those values are in [images, tokens, channels]) -> the values
 Coder = Callable[[np.ndarray, tuple], np.ndarray]
 
 
@@ -118,17 +126,18 @@ class Proof:
     proved_images: int
     claimed_bits_per_dim: float
     coded_bits_per_dim: float
-    png_bits_per_dim: float
-    webp_bits_per_dim: float
+    png_bits_per_dim: float | None  # codes are no pictures
+    webp_bits_per_dim: float | None
     round_trip: bool
     proof_holds: bool
 
     def __str__(self) -> str:
-        return (
-            f"Coding {counted(self.proved_images, 'image')} takes {self.coded_bits_per_dim:.4f} bits/dim, against a "
-            f"claim of {self.claimed_bits_per_dim:.4f}, and decoding {'is exact' if self.round_trip else 'fails'}.\n"
-            f"PNG takes {self.png_bits_per_dim:.4f} and lossless WebP {self.webp_bits_per_dim:.4f}, headers included."
-        )
+        text = f"Coding {counted(self.proved_images, 'image')} takes {self.coded_bits_per_dim:.4f} bits/dim, against a "
+        text += f"claim of {self.claimed_bits_per_dim:.4f}, and decoding {'is exact' if self.round_trip else 'fails'}."
+        if self.png_bits_per_dim is None:
+            return text
+        files = f"PNG takes {self.png_bits_per_dim:.4f} and lossless WebP {self.webp_bits_per_dim:.4f}"
+        return f"{text}\n{files}, headers included."
 
 
 def prove(run: Run | Cascade, images: np.ndarray, **given: Any) -> Proof:
@@ -143,12 +152,14 @@ def prove(run: Run | Cascade, images: np.ndarray, **given: Any) -> Proof:
         bits, codec = stage.bits(own, **given), Codec(stage, len(own), stage.given(stage.inputs(own, **given)))
         given["sources"] = decoded = codec.decompress(stream := codec.compress(own))
         least, most = bits.clip(max=CODER_BITS).sum(dtype=np.float64), bits.sum(dtype=np.float64)
-        slack = SLACK_PER_VALUE * own.size + SLACK
+        # The coder keeps a least probability for every code, which the likelier ones pay for.
+        reserved = max(run.alphabet.levels - 256, 0) / 2**CODER_BITS / np.log(2)
+        slack = (SLACK_PER_VALUE + reserved) * own.size + SLACK
         size, claim = size + 8 * len(stream), claim + float(most)
         round_trip &= np.array_equal(decoded, own)
         holds &= bool(round_trip and least - slack <= 8 * len(stream) <= most + slack)
-    others = file_bits_per_dim(images, "png"), file_bits_per_dim(images, "webp")
-    return Proof(len(images), claim / images.size, size / images.size, *others, round_trip, holds)
+    png, webp = (None if run.alphabet.tokens else file_bits_per_dim(images, kind) for kind in ("png", "webp"))
+    return Proof(len(images), claim / images.size, size / images.size, png, webp, round_trip, holds)
 
 
 class Codec:
@@ -158,7 +169,7 @@ class Codec:
         from constriction import stream  # only a proof needs it
 
         self.coders, self.distributions = stream.queue, stream.model.Categorical(perfect=False)
-        self.order, self.count, self.given = run.model.order, count, given
+        self.order, self.count, self.given, self.dtype = run.model.order, count, given, run.alphabet.dtype
         self.batch = min(count, run.sampling_batch_size // jax.device_count())
         self.weights = jax.device_put(jax.device_get(run.weights), jax.local_devices()[0])
 
@@ -193,7 +204,7 @@ class Codec:
                 tokens = self.loop(self.weights, {name: array[which] for name, array in self.given.items()}, start)
                 batches.append(np.asarray(tokens)[: self.count - start])
                 bar.update(len(batches[-1]))
-        return self.order.to_images(np.concatenate(batches)).astype(np.uint8)
+        return self.order.to_images(np.concatenate(batches)).astype(self.dtype)
 
     def code(self, *arguments: Array) -> np.ndarray:
         """This codes one channel of one pass. The batch's padding and the unused lanes are not coded."""
@@ -201,6 +212,8 @@ class Codec:
         images, lanes = min(self.batch, self.count - int(start)), positions >= 0
         places = slice(start, start + images), positions[lanes], channel
         values = np.zeros(probabilities.shape[:2], np.int32)
-        coded = self.coder(probabilities[:images, lanes].reshape(-1, 256).astype(np.float64), places)
+        coded = self.coder(
+            probabilities[:images, lanes].reshape(-1, probabilities.shape[-1]).astype(np.float64), places
+        )
         values[:images, lanes] = coded.reshape(images, -1)
         return values

@@ -17,7 +17,6 @@ from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLIT_NAMES, SPLITS, as_text
 from image_transformer.messages import UserError, require, say
 from image_transformer.run import Run
-from image_transformer.sampler import checked_images
 from image_transformer.training.batches import Arrays
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import leave_out
@@ -169,11 +168,12 @@ def nearest_training_images(
 ) -> tuple[np.ndarray, np.ndarray]:
     """This finds each image's nearest, [N, count, H, W, C], and their RMS distances in grey levels, [N, count]."""
     require(count >= 1, f"The number of neighbours must be at least 1, not {count}.")
+    run.alphabet.require_pictures("A distance in grey levels")
     training = pick_images(run, data, "train").images
     if not training.among(run.folder.training_hashes()).any():
         say(f"The run was not trained on {data}, so its nearest images say nothing about copying.")
-    places, distances = nearest_among(training, checked_images(images, run.image_shape), count)
-    return training[places]["images"], distances
+    places, distances = nearest_among(training, run.checked(images), count)
+    return training[places]["images"], distances * run.alphabet.spacing
 
 
 def nearest_among(others: Split, images: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

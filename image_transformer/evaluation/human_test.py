@@ -31,6 +31,7 @@ def human_test_page(
     require(pairs >= 1, f"There must be at least 1 pair for each temperature, not {pairs}.")
     require(0 < seconds < math.inf, f"The pictures must show for more than 0 seconds, not {seconds}.")
     require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
+    run.alphabet.require_pictures("The human test")
     temperatures = list(dict.fromkeys(temperatures))
     for temperature in temperatures:
         Sampling(temperature or 0).check()
@@ -45,7 +46,7 @@ def human_test_page(
         conditions: dict = {name: array[which] for name, array in given.items()}
         fakes = run.sample(pairs, temperature, seed=int(random.integers(2**32)), **conditions)
         for real, fake, side in zip(reals[which], fakes, random.integers(2, size=pairs).tolist(), strict=True):
-            pair = data_url((fake, real) if side else (real, fake))
+            pair = data_url(run.alphabet.greys(np.array((fake, real) if side else (real, fake))))
             trials.append({"pair": pair, "real": side, "temperature": "stored" if temperature is None else temperature})
     test = {"title": title, "run": run.name, "step": run.step, "seconds": seconds, "trials": trials}
     # With no "<" in it, no text of the user's can end the script element that holds this.
@@ -53,7 +54,7 @@ def human_test_page(
     return page.replace("TEST_AS_JSON", json.dumps(test).replace("<", r"\u003c"))
 
 
-def data_url(images: Sequence[np.ndarray]) -> str:
+def data_url(images: np.ndarray) -> str:
     """Both in one file, so that they load together."""
-    to_picture(np.hstack(images)).save(file := io.BytesIO(), "png")
+    to_picture(np.hstack(list(images))).save(file := io.BytesIO(), "png")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -39,6 +39,7 @@ def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray,
     (source, recipe), rows = images.origin, []
     with progress("Scoring", len(images)) as bar, ThreadPoolExecutor(1) as pool:
         for number, (name, picture) in enumerate(whole_pictures(source, recipe, images.rows)):
+            picture = run.alphabet.quantised(picture)
             files = pool.submit(in_files, picture[None])
             label = images.labels[number : number + 1] if run.label_names else None
             (bits,) = run.bits(picture[None], label)

@@ -190,15 +190,23 @@ def quality(
     if isinstance(run, str | Path) and names_a_run(run):
         run = load(run)
     if isinstance(run, Run | Cascade):
+        run.alphabet.require_pictures("Sample quality")
         require(labels is None, "A run's samples take their labels from validation images.")
         source, _, training = pick_images(run, data, "train")
         _, validation = unseen(run.folder.training_hashes(), *pick_images(run, data, "validation")[1:])
         given, names = conditions(run, validation, count := count or QUALITY_SAMPLES)
         levels = [levels_of(run, *pair) for pair in product(temperatures, guidances)]
-        sets = [
-            (*own, run.sample_in_batches(run.blank(count), 0, own[0], None, None, seed, own[1], **given))
+        sets: list[tuple[Level, Level, Any]] = [
+            (
+                *own,
+                map(
+                    run.alphabet.greys,
+                    run.sample_in_batches(run.blank(count), 0, own[0], None, None, seed, own[1], **given),
+                ),
+            )
             for own in levels
         ]
+        training, validation = (replace(own, at_full_contrast=True) for own in (training, validation))
     else:
         require(data, "Name the real images that these samples are to be compared with, by --data.")
         require([*temperatures, *guidances] == [None] * 2, "Stored samples take no temperature and no guidance.")

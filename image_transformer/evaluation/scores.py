@@ -97,6 +97,7 @@ class Score:
     pictures: int | None = None  # that the images were cut from, if they are patches
     bound: bool = False  # a cascade's score is an upper bound: the sum of its stages'
     stages: tuple[StageScore, ...] = ()
+    nats_per_image: float | None = None  # pictures of mixed sizes have none
     native: Files | None = None  # for whole pictures at their own sizes
 
     def __str__(self) -> str:
@@ -109,6 +110,7 @@ class Score:
         text += f" ({self.data}, split {self.split}), "
         text += "an upper bound" if self.bound else f"at step {self.step:,}, the {self.checkpoint} checkpoint"
         text += ", trained with augmentation" * self.augmented + "".join(f"\n{stage}" for stage in self.stages)
+        text += "" if self.nats_per_image is None else f"\nThat is {self.nats_per_image:,.2f} nats per image."
         if up := self.upscaling:
             text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
             text += f"\nBicubic on the same: {up.bicubic}"
@@ -168,7 +170,8 @@ def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) ->
         each, stages = shares @ np.array(owns), tuple(StageScore(size_of(r), s * b, b, r.step) for r, s, b in parts)
     else:
         each, stages = bits_of_each(run, chosen.images, batch_size), ()
-    return replace(summary(run, chosen, each), bound=bool(stages), stages=stages)
+    nats = float(each.mean()) * math.prod(run.image_shape) * math.log(2)
+    return replace(summary(run, chosen, each), bound=bool(stages), stages=stages, nats_per_image=nats)
 
 
 def summary(run: Run | Cascade, chosen: HeldOut, each: np.ndarray) -> Score:
@@ -199,7 +202,9 @@ def standard_error(each: np.ndarray, hashes: np.ndarray) -> float | None:
 def upscaling(run: Run, examples: Arrays, temperature: float) -> Upscaling:
     truths, given = examples["images"], run.given(examples)
     sources, factor = given["sources"], run.conditioners["sources"].upscale_factor
-    results = run.upscale(temperature=temperature, **given), bicubic(sources, factor)  # type: ignore[arg-type]
+    drawn = run.upscale(temperature=temperature, **given)  # type: ignore[arg-type]
+    truths, sources, drawn = map(run.alphabet.greys, (truths, sources, drawn))
+    results = drawn, bicubic(sources, factor)
     return Upscaling(len(truths), temperature, *(quality(result, truths, sources) for result in results))
 
 

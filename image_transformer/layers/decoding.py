@@ -119,7 +119,11 @@ def running_sum(x: Float[Array, "*batch choices"]) -> Float[Array, "*batch choic
     groups = -(-x.shape[-1] // 16)
     padded = jnp.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, -x.shape[-1] % 16)))
     within = (padded.reshape(-1, 16) @ np.tri(16, dtype=np.float32).T).reshape(-1, groups, 16)
-    before = within[..., -1] @ np.tri(groups, k=-1, dtype=np.float32).T
+    totals = within[..., -1]
+    if groups > 64:  # a large alphabet has groups of groups
+        before = jnp.pad(running_sum(totals)[..., :-1], ((0, 0), (1, 0)))
+    else:
+        before = totals @ np.tri(groups, k=-1, dtype=np.float32).T
     return (within + before[..., None]).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 

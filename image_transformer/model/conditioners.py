@@ -16,6 +16,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int, Integer, Key, Shaped
 
+from image_transformer.data.alphabet import USUAL
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.decoding import Tokens
 from image_transformer.layers.patterns import StepPositions
@@ -41,6 +42,7 @@ class Conditioner(Part, nnx.Module):
     """
 
     command: ClassVar[str] = ""  # such as upscale; without a command of its own, `sample` derives the input
+    alphabet = USUAL  # the data's, which the model sets
     guides = False  # whether `null` differs from the input, as classifier-free guidance needs
     memory_length = 0  # how many tokens `memory` gives
     encoded_size = 0  # about how many numbers `encode` gives for an image, which bounds a sampling batch
@@ -77,7 +79,7 @@ class Conditioner(Part, nnx.Module):
 
     def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
         """A user's input for `count` images, which must be like what `derive` gives."""
-        like = jax.eval_shape(self.derive, jax.ShapeDtypeStruct((count, *image_shape), np.uint8))
+        like = jax.eval_shape(self.derive, jax.ShapeDtypeStruct((count, *image_shape), self.alphabet.dtype))
         given = np.asarray(given)
         fits = given.shape[1:] == like.shape[1:] and np.can_cast(given.dtype, like.dtype, "same_kind")
         require(

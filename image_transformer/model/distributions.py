@@ -1,7 +1,7 @@
-"""Output distributions: a value's 256 probabilities, given its token's context and earlier channels, in float32."""
+"""Output distributions: a value's probabilities, given its token's context and earlier channels, in float32."""
 
 import math
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from image_transformer.data.alphabet import USUAL
 from image_transformer.layers.primitives import Hidden, in_float32, linear
 from image_transformer.messages import require
 from image_transformer.model.embeddings import GREY, Guess, differences
@@ -18,7 +19,7 @@ from image_transformer.settings import Count, Part
 
 FAR = 100.0  # where a sigmoid is 1
 PixelValues = Int[Array, "batch tokens channels"]
-LogProbs = Float[Array, "batch tokens 256"]
+LogProbs = Float[Array, "batch tokens levels"]
 LogLikelihood = Float[Array, "batch tokens"]
 
 
@@ -33,26 +34,27 @@ class Distribution(Part, nnx.Module):
     """A distribution is the model's output head. A kind overrides `log_probs`."""
 
     reads_guess: ClassVar[bool] = True  # without which the adaptive filter is not built
+    alphabet = USUAL  # the data's, which the model sets
 
     def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None: ...
 
     def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
-        """The log-probabilities of one channel's 256 values. Of `values` it may read only the earlier channels."""
+        """The log-probabilities of one channel's levels. Of `values` it may read only the earlier channels."""
         raise NotImplementedError
 
     def log_likelihood(self, context: Context, values: PixelValues, channel: int) -> LogLikelihood:
         """The entry of `log_probs` for the channel's own value. A kind may compute it faster alone."""
-        own = values[..., channel, None] == jnp.arange(256)
+        own = values[..., channel, None] == jnp.arange(self.alphabet.levels)
         return jnp.where(own, self.log_probs(context, values, channel), 0).sum(-1)
 
 
 class Categorical(Distribution, name="categorical"):
-    """The paper's categorical output is a softmax over the 256 values of a subpixel."""
+    """The paper's categorical output is a softmax over the values of a subpixel."""
 
     reads_guess = False
 
     def __init__(self, config: Any, channels: int, rngs: nnx.Rngs) -> None:
-        self.output = linear(config, config.width, 256, rngs, bias=True, last=True)
+        self.output = linear(config, config.width, config.alphabet.levels, rngs, bias=True, last=True)
 
     def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
         return jax.nn.log_softmax(in_float32(self.output, context.hidden))
@@ -74,6 +76,11 @@ class Logistics(NamedTuple):
     log_scales: Float[Array, "components ..."]
 
     @property
+    def last(self) -> int:
+        """The highest value."""
+        return 255
+
+    @property
     def rates(self) -> Array:
         """The inverse scales, within bounds that the masses and the CDF must share."""
         return jnp.exp(-jnp.clip(self.log_scales, -5, 30))
@@ -85,9 +92,9 @@ class Logistics(NamedTuple):
         sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|)), where nothing overflows. The end bins take the tails.
         """
         rate = self.rates
-        upper = jnp.where(values == 255, FAR, (values + 0.5 - self.means) * rate)
+        upper = jnp.where(values == self.last, FAR, (values + 0.5 - self.means) * rate)
         lower = jnp.where(values == 0, FAR, (self.means - values + 0.5) * rate)
-        width = jnp.where((values == 0) | (values == 255), 0, jnp.log(-jnp.expm1(-rate)))
+        width = jnp.where((values == 0) | (values == self.last), 0, jnp.log(-jnp.expm1(-rate)))
         above, below = jnp.minimum(upper, 0), jnp.minimum(lower, 0)
         exponents = jax.nn.log_softmax(self.logits, 0) + width + above + below
         return exponents, (1 + jnp.exp(2 * above - upper)) * (1 + jnp.exp(2 * below - lower))
@@ -102,23 +109,24 @@ class Logistics(NamedTuple):
         largest = jax.lax.stop_gradient(reduce(jnp.maximum, exponents))
         return largest + jnp.log(sum(jnp.exp(e - largest) / d for e, d in zip(exponents, divisors, strict=True)))
 
-    def log_probs(self) -> Float[Array, "... 256"]:
-        return Logistics(*(parameter[..., None] for parameter in self)).log_mass(jnp.arange(256))
+    def log_probs(self) -> Float[Array, "... levels"]:
+        return type(self)(*(parameter[..., None] for parameter in self)).log_mass(jnp.arange(self.last + 1))
 
-    def ends_without_tails(self) -> Float[Array, "... 256"]:
-        """What to add to the log-probabilities so that 0 and 255 lose the tails that they take: 0 for other values.
+    def ends_without_tails(self) -> Float[Array, "... levels"]:
+        """What to add to the log-probabilities so that the two ends lose the tails that they take: 0 for other values.
 
         A component that lies mostly beyond an end does predict that value, so it keeps its excess over the rest.
         """
         weights, rates, changes = jax.nn.softmax(self.logits, 0), self.rates, []
-        for beyond in (0.5 - self.means, self.means - 254.5):
+        for beyond in (0.5 - self.means, self.means - self.last + 0.5):
             tail, further = jax.nn.sigmoid(beyond * rates), jax.nn.sigmoid((beyond - 1) * rates)
             kept, whole = ((weights * x).sum(0) + 1e-30 for x in (tail - further + (2 * further - 1).clip(0), tail))
             changes.append(jnp.log(kept / whole)[..., None])
-        return jnp.where(jnp.arange(256) == 0, changes[0], jnp.where(jnp.arange(256) == 255, changes[1], 0))
+        values = jnp.arange(self.last + 1)
+        return jnp.where(values == 0, changes[0], jnp.where(values == self.last, changes[1], 0))
 
     def variance(self) -> Array:
-        """The variance before rounding and clipping to the 256 levels."""
+        """The variance before rounding and clipping to the levels."""
         weights = jax.nn.softmax(self.logits, 0)
         offsets = self.means - (weights * self.means).sum(0)
         return (weights * (offsets**2 + (math.pi / self.rates) ** 2 / 3)).sum(0)
@@ -133,22 +141,37 @@ class Logistics(NamedTuple):
             below = sum(weight * jax.nn.sigmoid((edges - mean) * rate) for weight, mean, rate in parts)
             # Against the weights' own rounded sum, a share of 1 ends where the mass does.
             value += stride * (below < share * sum(weights)).sum(0)
-        return value.astype(jnp.int32)
+        return jnp.minimum(value, self.last).astype(jnp.int32)
+
+
+@cache
+def logistics_over(levels: int) -> type[Logistics]:
+    return type("Logistics", (Logistics,), {"last": levels - 1})
 
 
 class Mixture(Distribution):
     """A discretised mixture of logistics, after PixelCNN++ (Salimans et al. 2017, arXiv:1701.05517)."""
 
     components: Count = 4
+    reads_brightness = True
 
     def logistics(self, context: Context, values: PixelValues, channel: int) -> Logistics:
+        """Both the values and the result are in grey levels, however few levels the data has."""
         raise NotImplementedError
 
+    def over_levels(self, context: Context, values: PixelValues, channel: int) -> Logistics:
+        """The same with a bin for each of the data's levels."""
+        mixture, spacing = self.logistics(context, self.alphabet.greys(values), channel), self.alphabet.spacing
+        if not self.alphabet.is_coarse:
+            return mixture
+        kind = logistics_over(self.alphabet.levels)
+        return kind(mixture.logits, mixture.means / spacing, mixture.log_scales - math.log(spacing))
+
     def log_probs(self, context: Context, values: PixelValues, channel: int) -> LogProbs:
-        return self.logistics(context, values, channel).log_probs()
+        return self.over_levels(context, values, channel).log_probs()
 
     def log_likelihood(self, context: Context, values: PixelValues, channel: int) -> LogLikelihood:
-        return self.logistics(context, values, channel).log_mass(values[..., channel])
+        return self.over_levels(context, values, channel).log_mass(values[..., channel])
 
     @classmethod
     def check(cls, config: Any) -> None:
@@ -192,6 +215,7 @@ class ChannelNetwork(nnx.Module):
 
     def __init__(self, config: Any, channel: int, components: int, width: int, rngs: nnx.Rngs) -> None:
         self.channel, self.components = channel, components
+        self.unit = max(config.alphabet.spacing / 4, 1)  # coarser levels need longer steps and wider scales
         self.first = linear(config, config.width, width, rngs, bias=True)
         if channel:
             self.input = linear(config, 5 * channel - 1, width, rngs)
@@ -212,10 +236,10 @@ class ChannelNetwork(nnx.Module):
         logits, offsets, log_scales, *coefficients = jnp.split(outputs, 3 + self.channel)
 
         # A channel tends to miss its guess by as much as the one before it did, so that coefficient starts at 1.
-        means = context.guess[..., self.channel] + 4 * offsets
+        means = context.guess[..., self.channel] + 4 * self.unit * offsets
         for other, coefficient in enumerate(coefficients):
             means += (coefficient / 4 + (other == self.channel - 1)) * errors[..., other]
-        spread = np.linspace(0, 2.5, self.components, dtype=np.float32)[:, None, None]
+        spread = np.linspace(0, 2.5, self.components, dtype=np.float32)[:, None, None] + math.log(self.unit)
         return Logistics(logits, means, log_scales / 2 + spread)
 
 

@@ -67,7 +67,8 @@ class CellValues(nnx.Module):
         self.order, self.subpixels = order, config.part("embedding").subpixels
         if self.subpixels:
             init = nnx.initializers.variance_scaling(0.2, "fan_avg", "uniform")
-            self.table = nnx.Param(init(rngs.params(), (order.image_shape[2] * 256, config.width)))
+            self.values = config.alphabet.embedded
+            self.table = nnx.Param(init(rngs.params(), (order.image_shape[2] * self.values, config.width)))
         else:
             self.input = linear(config, order.token_channels, config.width, rngs, bias=True)
 
@@ -75,13 +76,13 @@ class CellValues(nnx.Module):
         if not self.subpixels:
             return jax.nn.relu(self.input(tokens[:, which] / GREY - 1))
         channel = rows(self.order.coordinates[:, 1] % self.order.image_shape[2], which)
-        return self.table[256 * channel + tokens[:, which, 0]] * self.table.shape[1] ** 0.5
+        return self.table[self.values * channel + tokens[:, which, 0]] * self.table.shape[1] ** 0.5
 
 
 class PreviousPixel(Embedding, name="previous_pixel"):
     """The paper's embedding shifts the sequence right: a token's input is the value of the cell before it."""
 
-    reads_previous = True
+    reads_previous = reads_brightness = True
 
     def __init__(self, config: Any, order: Order, rngs: nnx.Rngs) -> None:
         require(order.passes.shape[1] == 1, f'model.embedding = "{self.name}" needs an order of one cell a step.')
@@ -94,12 +95,13 @@ class PreviousPixel(Embedding, name="previous_pixel"):
 
 
 class PreviousSubpixel(PreviousPixel, name="previous_subpixel"):
-    subpixels = True
+    subpixels, reads_brightness = True, False
 
 
 class Neighbourhood(Embedding, name="neighbourhood"):
     """The fast recipe's embedding reads the known pixels nearby, as differences from the mean of the adjacent ones."""
 
+    reads_brightness = True
     radius: Count = 2
     colour_differences: bool = True  # they are seen as green, red less green and blue less green
     adaptive_filter: bool = True

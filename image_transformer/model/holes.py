@@ -82,7 +82,7 @@ class Holes(Conditioner, name="mask"):
     """
 
     keyword, command, noun = "known", "complete --mask", "rest of the picture"
-    receptive_radius, input_stride = 2**DOUBLINGS + 1, 1
+    receptive_radius, input_stride, reads_brightness = 2**DOUBLINGS + 1, 1, True
 
     def __init__(self, config: Any, order: Order, classes: Sequence[str], rngs: nnx.Rngs) -> None:
         self.order, channels, seen = order, order.token_channels, len(LATER) + 2 * len(DIRECTIONS)
@@ -105,13 +105,15 @@ class Holes(Conditioner, name="mask"):
 
     def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
         known = super().checked(given, count, image_shape)
-        whole = ((known < 0) == (known[..., :1] == -1)).all() and known.max(initial=0) <= 255
-        require(whole, "`known` holds values from 0 to 255, and -1 in every channel of a hole's pixels.")
+        last = self.alphabet.levels - 1
+        whole = ((known < 0) == (known[..., :1] == -1)).all() and known.max(initial=0) <= last
+        require(whole, f"`known` holds values from 0 to {last}, and -1 in every channel of a hole's pixels.")
         return known
 
     def encode(self, given: Images, key: DropoutKey) -> tuple[Array, Array]:
-        near = jnp.concatenate([given, jnp.ones_like(given[..., :1])], -1)
-        seen = [shifted(near, *offset) for offset in LATER] + [x for way in DIRECTIONS for x in ray(given, *way)]
+        greys = self.alphabet.greys(given)
+        near = jnp.concatenate([greys, jnp.ones_like(greys[..., :1])], -1)
+        seen = [shifted(near, *offset) for offset in LATER] + [x for way in DIRECTIONS for x in ray(greys, *way)]
         seen_by_token = jnp.stack(seen, 3).reshape(len(given), len(self.order), len(seen), -1)[:, self.order.cells]
         return self.order.to_tokens(given), jnp.moveaxis(seen_by_token, 3, 0)
 

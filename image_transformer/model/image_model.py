@@ -5,8 +5,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from image_transformer.data.alphabet import USUAL, Alphabet
 from image_transformer.data.source import ImageShape
 from image_transformer.layers.attention import Memory, Trace
 from image_transformer.layers.decoding import Sampling, Tokens, sample
@@ -22,13 +23,13 @@ from image_transformer.layers.patterns import Layout, Pattern, StepPositions, Wi
 from image_transformer.layers.primitives import DropoutKey, Linear, TransformerConfig, split_keys
 from image_transformer.layers.transformer import LayerCache, Transformer
 from image_transformer.messages import require
-from image_transformer.model import holes, super_resolution  # noqa: F401, as they define kinds
+from image_transformer.model import codes, holes, super_resolution  # noqa: F401, as they define kinds
 from image_transformer.model.conditioners import Augmentation, Conditioner, Images, at
 from image_transformer.model.distributions import Context, Distribution, Mixture
 from image_transformer.model.embeddings import GREY, Embedding, PositionEncoding
 from image_transformer.model.orders import Order
 from image_transformer.model.patterns import AttentionPattern
-from image_transformer.settings import NonNegative, Part, Range
+from image_transformer.settings import NonNegative, Part, Range, Settings
 
 Batch = dict[str, Array]  # "images", and conditioners' inputs by keyword; those that are missing are derived
 PerImage = Float[Array, " batch"]
@@ -72,7 +73,8 @@ class BetaNLL(LossTerm, name="beta_nll"):
     beta: NonNegative = 0.5
 
     def __call__(self, model: "ImageModel", outputs: Outputs) -> PerImage:
-        mixtures = partial(cast(Mixture, model.distribution).logistics, outputs.context, outputs.tokens)
+        greys = model.config.alphabet.greys(outputs.tokens)
+        mixtures = partial(cast(Mixture, model.distribution).logistics, outputs.context, greys)
         variances = jnp.stack([mixtures(channel).variance() for channel in range(outputs.tokens.shape[2])], 2)
         weights = (jax.lax.stop_gradient(variances).clip(1, 48**2) / 8**2) ** self.beta  # in grey levels
         return ((model.order.to_images(weights) - 1) * outputs.bits).mean((1, 2, 3))
@@ -108,6 +110,9 @@ class Autoguidance(LossTerm, name="autoguidance"):
 class ModelConfig(TransformerConfig):
     """The [model] table. Each kind that it chooses brings settings of its own."""
 
+    alphabet: ClassVar[Alphabet] = USUAL  # these two follow from the [data] table
+    of_patches: ClassVar[bool] = False
+
     order: Annotated[str, Order] = "wavefront"
     embedding: Annotated[str, Embedding] = "neighbourhood"
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
@@ -124,11 +129,32 @@ class ModelConfig(TransformerConfig):
         require(self.augmentation <= 1, f"model.augmentation must be from 0 to 1, not {self.augmentation}.")
         require(self.positions != "sinusoidal" or self.width >= 8, "Sinusoids need a model.width of at least 8.")
 
+    def require_fit_for_codes(self) -> None:
+        for slot in self.slots():
+            for kind in self.parts(slot):
+                fits = not getattr(kind, "reads_brightness", False)
+                require(fits, f'model.{slot} = "{kind.name}" reads values as brightness, which codes are not.')
+        require(not self.augmentation, "model.augmentation turns and recolours images, which codes do not survive.")
 
-class PatchModelConfig(ModelConfig):
-    """A patch may be from anywhere in a picture, and absolute positions would tie the model to its size."""
+    def __reduce__(self) -> tuple:
+        return model_config, (self.alphabet, self.of_patches, self.stated)
 
-    positions = "none"
+
+@cache
+def table_for(alphabet: Alphabet, of_patches: bool) -> type[ModelConfig]:
+    """The [model] table with the defaults that suit some data."""
+    if (alphabet, of_patches) == (USUAL, False):
+        return ModelConfig
+    # A patch may be from anywhere in a picture, and absolute positions would tie the model to its size.
+    defaults = {"positions": "none"} if of_patches else {}
+    defaults |= {"embedding": "codes", "distribution": "codes"} if alphabet.tokens else {}
+    return type("ModelConfig", (ModelConfig,), {"alphabet": alphabet, "of_patches": of_patches, **defaults})
+
+
+def model_config(alphabet: Alphabet, of_patches: bool, stated: Settings) -> ModelConfig:
+    """Where another kind becomes the default, the old kind's keys fall away."""
+    table = table_for(alphabet, of_patches)
+    return table(**{name: stated[name] for name in table.declared(stated).keys() & stated.keys()})
 
 
 class Condition(NamedTuple):
@@ -154,6 +180,8 @@ class ImageModel(nnx.Module):
         self.augmentation = Augmentation(config) if config.augmentation else None
 
         built = [kind(config, order, classes, rngs) for kind in conditioners]
+        for part in (self.distribution, *built):
+            part.alphabet = config.alphabet
         self.conditioners = nnx.Dict({conditioner.keyword: conditioner for conditioner in built})
         free = self.conditioners.keys() - {"images", "numbers", "holes"}
         require(len(free) == len(built), "Each conditioner needs a keyword of its own, not images, numbers or holes.")
@@ -196,6 +224,7 @@ class ImageModel(nnx.Module):
         trace: Trace | None = None,
     ) -> tuple[Context, list[LayerCache]]:
         """The embedding and the transformer, over all tokens or over one decoding step's with the KV cache."""
+        tokens = self.config.alphabet.greys(tokens)
         parts = [(self.conditioners[keyword], encoded) for keyword, encoded in condition.encoded.items()]
         estimate = next((x for part, encoded in parts if (x := part.estimate(encoded)) is not None), None)
         x, guess, neighbours = self.embedding(tokens if estimate is None else tokens - estimate + GREY, positions)
@@ -214,13 +243,18 @@ class ImageModel(nnx.Module):
         known = next((x for part, encoded in parts if (x := part.known(encoded, positions)) is not None), None)
         return Context(hidden, sum((x for x in corrections if x is not None), guess), known, estimate), cache
 
-    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch tokens 256"]:
+    def channel_log_probs(self, context: Context, values: Array, channel: int) -> Float[Array, "batch tokens levels"]:
         """A value that the model is given is certain."""
         log_probs = self.distribution.log_probs(context, values, channel)
+        levels = self.config.alphabet.levels
+        require(
+            log_probs.shape[-1] == levels,
+            f"The distribution must give {levels} log-probabilities, as data.levels says.",
+        )
         if context.known is None:
             return log_probs
         known = context.known[..., channel, None]
-        return jnp.where(known < 0, log_probs, jnp.where(known == jnp.arange(256), 0, -IMPOSSIBLE))
+        return jnp.where(known < 0, log_probs, jnp.where(known == jnp.arange(levels), 0, -IMPOSSIBLE))
 
     @property
     def has_null_input(self) -> bool:
@@ -251,7 +285,7 @@ class ImageModel(nnx.Module):
     def bits(self, batch: Batch, key: DropoutKey = None) -> Float[Array, "batch height width channels"]:
         return self.forward(batch, key).bits
 
-    def log_probs(self, batch: Batch) -> Float[Array, "batch height width channels 256"]:
+    def log_probs(self, batch: Batch) -> Float[Array, "batch height width channels levels"]:
         """Each value's whole distribution, in natural logarithms."""
         context, tokens, _ = self.forward(batch)
         log_probs = [self.channel_log_probs(context, tokens, channel) for channel in range(tokens.shape[2])]
@@ -313,15 +347,16 @@ class ImageDecoder:
         """The log-probabilities for a temperature to act on, and what to add to them. At 1 they are the model's own."""
         if self.temperature is None:
             return self.model.channel_log_probs(context, values, channel), 0
-        mixture = cast(Mixture, self.model.distribution).logistics(context, values, channel)
+        mixture = cast(Mixture, self.model.distribution).over_levels(context, values, channel)
         warmth = jnp.minimum(self.temperature, 1)
         if context.estimate is not None:  # each pixel follows the last, so narrower steps alone would still drift
-            pull = (1 - jnp.sqrt(warmth)) * (context.estimate[..., channel] - mixture.means)
+            estimate = context.estimate[..., channel] / self.model.config.alphabet.spacing
+            pull = (1 - jnp.sqrt(warmth)) * (estimate - mixture.means)
             mixture = mixture._replace(means=mixture.means + pull)
         # An end bin holds a whole tail, so where the model is unsure, cooling would favour black and white.
         return mixture.log_probs(), (1 - warmth) * mixture.ends_without_tails()[:: self.copies]
 
-    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes levels"]:
         return self.own_and_guided(context, values, channel)[1]
 
 
@@ -340,7 +375,7 @@ class AutoguidedDecoder(ImageDecoder):
         ours, guides = super().context(tokens, positions, cache[0]), self.guide.context(tokens, positions, cache[1])
         return (ours[0], guides[0]), (ours[1], guides[1])
 
-    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes 256"]:
+    def channel_log_probs(self, context: Any, values: Array, channel: int) -> Float[Array, "batch lanes levels"]:
         own, guided = self.own_and_guided(context[0], values, channel)
         # Far out in the tails the two models differ without bound, and those values would be all that is drawn.
         gain = (own - self.guide.channel_log_probs(context[1], values, channel)).clip(-2, 2)
@@ -348,10 +383,10 @@ class AutoguidedDecoder(ImageDecoder):
 
 
 class MixtureDecoder(ImageDecoder):
-    """This gives each value's mixture itself, which is sampled without working out its 256 probabilities."""
+    """This gives each value's mixture itself, which is sampled without working out all its probabilities."""
 
     def channel_log_probs(self, context: Context, values: Array, channel: int) -> Any:
-        return cast(Mixture, self.model.distribution).logistics(context, values, channel)
+        return cast(Mixture, self.model.distribution).over_levels(context, values, channel)
 
 
 def with_rounded_kernels(model: ImageModel) -> ImageModel:
@@ -386,4 +421,4 @@ def sample_images(
     else:  # top-k of 1 is greedy too
         decoder = guided(model, batch, guidance, sampling.temperature * (sampling.top_k != 1))
     tokens = sample(decoder, kept, seed, batch["numbers"], sampling, warm_up)
-    return model.order.to_images(tokens).astype(jnp.uint8)
+    return model.order.to_images(tokens).astype(model.config.alphabet.dtype)

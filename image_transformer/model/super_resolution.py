@@ -36,7 +36,7 @@ from image_transformer.settings import Range
 class LowResolution(Conditioner, name="small_image"):
     """Super-resolution sees the low-resolution image through an encoder, directly, or both."""
 
-    keyword, command = "sources", "upscale"
+    keyword, command, reads_brightness = "sources", "upscale", True
     upscale_factor: Annotated[int, Range(2)] = 4
     encoder_layers: Annotated[int, Range(0)] = 0
     cross_attention: bool = True  # without it, the encoder's output is added to the pixels that it lies over
@@ -81,8 +81,11 @@ class LowResolution(Conditioner, name="small_image"):
     def derive(self, images: Any) -> Any:
         return shrink(images, self.upscale_factor)
 
+    def checked(self, given: Any, count: int, image_shape: ImageShape) -> np.ndarray:
+        return self.alphabet.checked(super().checked(given, count, image_shape), "`sources`")
+
     def encode(self, given: Images, key: DropoutKey) -> tuple[Array | None, Any]:
-        encoder = self.encoder or self.aligned_encoder
+        encoder, given = self.encoder or self.aligned_encoder, self.alphabet.greys(given)
         enlarged = jax.lax.stop_gradient(self.enlarger(given)) if self.enlarger else None
         levels = self.surroundings.levels(given, enlarged) if self.surroundings else None
         return encoder(given, key) if encoder else None, levels
@@ -94,7 +97,8 @@ class LowResolution(Conditioner, name="small_image"):
         """The enlarger learns from the squared error alone, on a logarithmic scale as in PSNR."""
         if not self.enlarger:
             return None
-        return jnp.log1p(jnp.square(self.enlarger(self.derive(images)) - images).mean((1, 2, 3)))
+        errors = self.enlarger(self.alphabet.greys(self.derive(images))) - self.alphabet.greys(images)
+        return jnp.log1p(jnp.square(errors).mean((1, 2, 3)))
 
     def memory(self, encoded: Any) -> Hidden | None:
         return encoded[0] if self.encoder else None

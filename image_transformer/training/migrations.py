@@ -1,7 +1,7 @@
 """How what earlier releases stored is read today. Nothing else knows their names.
 
 Format 2 changed only the rules for reading data. In format 3 parts own their settings, and some weights have moved.
-Format 4 adds cascades and exports, and format 5 a setting and fresh patches.
+Format 4 adds cascades and exports, format 5 a setting and fresh patches, and format 6 alphabets.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import numpy as np
 from image_transformer.settings import Settings, declared_in
 from image_transformer.training.optimizers import is_hidden_matrix
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 FRESH_PATCHES_SINCE = 5  # a run that began earlier resumes with the patches that it had
 ADDED = {"norm", "activation", "qk_norm", "biases", "initialisation", "input_dropout", "loss_terms"}
 # A stored config used to list these whatever its kinds were.
@@ -29,6 +29,7 @@ def added_since(version: int) -> set[str]:
     """The settings that a stored config of this format may lack, since their defaults are what it did."""
     added = {3: {"train.cpu_round_values", *(f"model.{name}" for name in ADDED)}}
     added |= {4: {"model.cross_attention", "model.mirror_only"}, 5: {"model.residual"}}
+    added |= {6: {"data.levels", "data.tokens"}}
     return {key for since, keys in added.items() if version < since for key in keys}
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from PIL import Image
 from image_transformer import devices, hosts
 from image_transformer.cascade import Cascade, stage_folders
 from image_transformer.config import CascadeConfig, Config, read_config
+from image_transformer.data.alphabet import USUAL
 from image_transformer.data.dataset import RULES, Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.patches import FreshPatches
@@ -48,6 +49,7 @@ def defaults_after(parent: Any) -> Any:
     rates = {name: rate / 10 for name, rate in parent.optimizer.values.items() if name.endswith("learning_rate")}
     # A model of photographs at their own scale goes on learning from patches, and not from thumbnails.
     data = DataConfig(fit="patches") if parent.data.fit == "patches" and is_local(parent.model) else DataConfig()
+    data = data if parent.data.alphabet == USUAL else data.replace(asdict(parent.data.alphabet))
     return Config(data, parent.model, OptimizerConfig(kind=parent.optimizer.kind, **rates))
 
 
@@ -222,19 +224,29 @@ def forecast(job: Job, folder: RunFolder) -> Forecast:
 
 def report(run: Run | Cascade, validation: HeldOut) -> None:
     show(f"Model:   {score(run, validation)}")
-    png = file_bits_per_dim(validation.images[:]["images"], "png")
-    show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
+    if not run.alphabet.tokens:
+        png = file_bits_per_dim(validation.images[:]["images"], "png")
+        show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
     save_pictures(run, validation.images)
-    show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {run.folder.path / 'samples.png'}")
+    show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {samples_file(run.folder, run.config.data)}")
+
+
+def samples_file(folder: RunFolder, data: DataConfig) -> Path:
+    return folder.path / ("samples.npy" if data.tokens else "samples.png")
 
 
 def save_pictures(run: Run | Cascade, validation: Split) -> None:
-    first_samples(run, validation).save(samples := io.BytesIO(), "png")
+    samples = io.BytesIO()
+    if run.alphabet.tokens:
+        given: dict[str, Any] = run.given(examples := validation.spread(16)[:])
+        np.save(samples, run.sample(len(examples["images"]), **given))
+    else:
+        first_samples(run, validation).save(samples, "png")
     with hosts.together():
         if hosts.is_first():
             curves_figure([run.folder.path]).savefig(curve := io.BytesIO())
             write_whole(run.folder.path / "curve.png", curve.getvalue())
-            write_whole(run.folder.path / "samples.png", samples.getvalue())
+            write_whole(samples_file(run.folder, run.config.data), samples.getvalue())
 
 
 def curves_figure(paths: Sequence[str | Path]) -> Figure:
@@ -252,15 +264,16 @@ def curves_figure(paths: Sequence[str | Path]) -> Figure:
 
 def first_samples(run: Run | Cascade, validation: Split) -> Image.Image:
     """A row has one real image's conditioning, or one class. With neither there is one block of samples."""
+    greys = run.alphabet.greys
     if run.conditioners.keys() <= {"labels"}:
-        names = run.classes[:10]
-        each = 8 if isinstance(run, Cascade) else 4
-        return contact_sheet(
-            run.sample(each * (len(names) or 4), labels=np.repeat(names, each) if names else None), names
-        )
-    truths, given = (examples := validation.spread(4)[:])["images"], run.given(examples)
+        names, each = run.classes[:10], 8 if isinstance(run, Cascade) else 4
+        samples = run.sample(each * (len(names) or 4), labels=np.repeat(names, each) if names else None)
+        return contact_sheet(greys(samples), names)
+    truths, given = greys((examples := validation.spread(4)[:])["images"]), run.given(examples)
     repeated: dict[str, Any] = {keyword: array.repeat(4, 0) for keyword, array in given.items()}
     if "sources" not in given:
-        return contact_sheet(run.sample(4 * len(truths), **repeated), [""] * len(truths), Beside({}, {"truth": truths}))
-    beside = beside_bicubic(given["sources"], run.conditioners["sources"].upscale_factor, truths)
-    return contact_sheet(run.upscale(**repeated), [""] * len(truths), beside)
+        samples, beside = run.sample(4 * len(truths), **repeated), Beside({}, {"truth": truths})
+    else:
+        samples = run.upscale(**repeated)
+        beside = beside_bicubic(greys(given["sources"]), run.conditioners["sources"].upscale_factor, truths)
+    return contact_sheet(greys(samples), [""] * len(truths), beside)

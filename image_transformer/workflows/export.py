@@ -105,12 +105,12 @@ def model_card(run: Run | Cascade, source: str, dtype: type) -> str:
     paragraphs = [
         "---\nlibrary_name: image-transformer\ntags: [autoregressive, image-generation]\n---",
         f"# {'A cascade of Image Transformers' if len(stages) > 1 else 'An Image Transformer'}",
-        f"An autoregressive model of {'RGB' if run.image_shape[2] == 3 else 'grey'} images of {size}, "
+        f"An autoregressive model of {run.alphabet.title(run.image_shape[2])} images of {size}, "
         f"with {np.dtype(dtype).name} weights. It was trained on {images}"
         f"{'' if source == NOT_INCLUDED else f' of {plain(source)}'}, which are not included.",
         f"Classes: {plain(', '.join(run.classes))}." * bool(run.classes),
         tabulate(columns, "keys", "github", disable_numparse=True),
-        f"```sh\nimage-transformer {command} --out samples.png\n"
+        f"```sh\nimage-transformer {command} --out samples.{'npy' if run.alphabet.tokens else 'png'}\n"
         "image-transformer train --init-from FOLDER --data my_pictures --out runs/tuned\n```",
         f"It needs a `--plugin` that defines {plain(', '.join(foreign))}." * bool(foreign),
         "Opening it executes nothing. `training_hashes.npy` has a hash of each training image, by which scores leave "

@@ -18,7 +18,7 @@ from image_transformer.messages import Diverged, require, say
 from image_transformer.run import load_run
 from image_transformer.settings import replace
 from image_transformer.training.folder import RunFolder
-from image_transformer.workflows.experiment import save_pictures, set_up
+from image_transformer.workflows.experiment import samples_file, save_pictures, set_up
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def sweep(
             try:
                 job, validation = set_up(config, folder, init_from)
                 job.fit(folder)  # of a finished run, this only checks that it is ours
-                if not hosts.from_first((folder.path / "samples.png").exists()):
+                if not hosts.from_first(samples_file(folder, config.data).exists()):
                     save_pictures(load_run(folder.path), validation.images)
                 trial.scores.append(min(folder.checkpoints.scores().values()))
                 trial.ends.append(folder.checkpoints.notes(folder.checkpoints.steps()[-1])["running_means"])
