@@ -54,9 +54,7 @@ def main(data: str, out: Path, minutes: float) -> None:
 
     # Speed does not depend on the weights, so one step will do.
     raster = it.train(it.read_config(None, {"model.order": "raster", "train.steps": 1}, run.config), out / "raster")
-    print(
-        f"One grid takes {seconds_for_one(run):.4f} s as a wavefront, and {seconds_for_one(raster):.4f} s in raster order."
-    )
+    print(f"One grid: {seconds_for_one(run):.4f} s as a wavefront, {seconds_for_one(raster):.4f} s in raster order.")
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ def test_parquet_as_the_hub_lays_it_out(tmp_path):
         opened(tmp_path)
 
 
-@pytest.mark.parametrize("folders", [("", ""), ("Imagenet32_train_npz", "Imagenet32_val_npz")])
+@pytest.mark.parametrize("folders", [("", ""), ("Imagenet32_train_npz", "Imagenet32_val_npz"), ("train_npz", "")])
 def test_small_imagenet_in_parts_of_flat_planes(folders, tmp_path):
     images = noise(6, (4, 4, 3))
     rows = np.hstack([images[..., channel].reshape(6, -1) for channel in range(3)])
@@ -189,3 +189,33 @@ def test_what_expands_past_the_limit_is_refused(name, tmp_path, monkeypatch):
         pack(tmp_path / name, {"a.png": png(IMAGES[0]), "zeros": bytes(2**21)})
     with pytest.raises(UserError, match="expands past"):
         opened(tmp_path / name)
+
+
+def test_held_out_images_are_not_trained_on_wherever_their_split_is_named(tmp_path):
+    pack(tmp_path / "a/images_1.zip", {"train/0.png": png(IMAGES[0])})
+    pack(tmp_path / "a/images_2.zip", {"test/1.png": png(IMAGES[1])})
+    given = opened(tmp_path / "a").given
+    np.testing.assert_array_equal([pixels(given["train"]), pixels(given["test"])], IMAGES[:2, None])
+    pack(tmp_path / "b/train.zip", {"test/1.png": png(IMAGES[1])})
+    with pytest.raises(UserError, match="holds a test one"):
+        opened(tmp_path / "b")
+    write_pictures(tmp_path / "c", ["cat/train/0.png", "cat/test/1.png", "dog/train/2.png"])
+    (tmp_path / "c/dataset.json").write_text('{"labels": null}')
+    with pytest.raises(UserError, match="looks like held-out data"):
+        opened(tmp_path / "c")
+
+
+def test_a_preview_hides_no_shards_and_a_missing_shard_is_noticed(tmp_path):
+    write_pictures(tmp_path, ["teaser.png"])
+    for number in (0, 2):
+        write_parquet(tmp_path / f"data/train-0000{number}-of-00003.parquet", IMAGES[number:][:1], [0], ["ant"])
+    with pytest.raises(UserError, match="missing or doubled"):
+        opened(tmp_path)
+    write_parquet(tmp_path / "data/train-00001-of-00003.parquet", IMAGES[1:2], [0], ["ant"])
+    np.testing.assert_array_equal(pixels(opened(tmp_path).given["train"]), IMAGES[:3])
+
+
+def test_a_tar_is_decoded_once(tmp_path, monkeypatch):
+    opened(path := pack(tmp_path / "a.tar", {"a/0.png": png(IMAGES[0]), "b/1.png": png(IMAGES[1])}))
+    monkeypatch.delattr("image_transformer.data.image_files.decode")
+    assert class_names(opened(path).first) == ["a", "b"]

@@ -128,7 +128,7 @@ class Archive:
             with self.stream() as stream:
                 file.writelines(json.dumps(row).encode() + b"\n" for row in files_of_tar(self.path, stream))
 
-        with cached(str(self.path), self.stamp, "members", write).open("rb") as index:
+        with cached(f"{self.path}[members]", self.stamp, "members", write).open("rb") as index:
             yield from map(json.loads, index)
 
     def stream(self) -> IO[bytes]:

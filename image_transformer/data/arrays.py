@@ -20,10 +20,20 @@ from image_transformer.data import splits as split_names
 from image_transformer.data.alphabet import CODES_HINT
 from image_transformer.data.archives import reading, require_modest
 from image_transformer.data.source import Item, Source, cached, stamp_of
-from image_transformer.data.splits import FILLERS, SPLIT_WORDS, SPLITS, as_text, listed, split_word, splits_among
+from image_transformer.data.splits import (
+    FILLERS,
+    SPLIT_WORDS,
+    SPLITS,
+    as_text,
+    listed,
+    split_word,
+    splits_among,
+    words_of,
+)
 from image_transformer.messages import UserError, counted, require, require_library, say
 
-IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", "codes", "tokens", "arr_0")
+CODE_KEYS = ("codes", "tokens")
+IMAGE_KEYS = ("image", "images", "x", "imgs", "img", "data", "pixels", *CODE_KEYS, "arr_0")
 LABEL_KEYS = ("label", "labels", "y", "target", "targets", "arr_1")
 CLASS_KEYS = ("label_names", "class_names", "classes")
 
@@ -89,11 +99,13 @@ def read_archive(
 
     sources, unused = {}, set(keys)
     for split in list(by_split):
-        if images_key := keys[0] if len(keys) == 1 else find(split, IMAGE_KEYS):
+        if images_key := keys[0] if len(keys) == 1 else find(split, CODE_KEYS * codes + IMAGE_KEYS):
             name, labels, classes = f"{path}[{images_key}]", find(split, LABEL_KEYS), find("all", CLASS_KEYS)
             images = mapped(path, archive, archive.getinfo(f"{images_key}.npy"), name, stamp)
             if (images_key, labels) == ("data", "labels") and not codes:
                 images = from_flat_planes(images)
+            if not codes and not set(CODE_KEYS).isdisjoint(words_of(images_key)):
+                say(f"{name} is read as brightness.{CODES_HINT}")
             maybe_planes = alone and split == "all" and not legacy
             sources[split] = read_array(name, stamp, images, small(labels), small(classes), maybe_planes, codes)
             unused -= {images_key, labels, classes}

@@ -1,8 +1,11 @@
 """From the name of some data to its sources: which reader takes it, and how shards make up splits."""
 
+import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +15,11 @@ from image_transformer.data import arrays, folders
 from image_transformer.data.archives import Archive, is_archive
 from image_transformer.data.parquet import read_parquet
 from image_transformer.data.source import NOT_INCLUDED, DataConfig, Item, Source, short_hash
-from image_transformer.data.splits import LOOSE_WORDS, SPLIT_WORDS, SPLITS, listed, split_word, words_of
-from image_transformer.messages import require, say
+from image_transformer.data.splits import LOOSE_WORDS, SPLIT_WORDS, SPLITS, listed, split_word
+from image_transformer.messages import UserError, require, say
 
 Sources = dict[str, Source]  # by split; images with no split are under "all"
+MOST_PREVIEWS = 10  # pictures that may lie beside shards, as for a data set's card
 
 
 def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, Sources]:
@@ -52,12 +56,10 @@ def read_path(path: Path, legacy: bool, codes: bool = False) -> Sources:
         return read_path(release, legacy) if release.is_file() else arrays.read_cifar(release)
     if path.is_dir():
         return (not legacy and read_shards(path, codes)) or folders.read_directory(path, legacy, codes)
-    if is_archive(path):
-        return read_packed(path)
     if folders.is_array(path):
         return arrays.read_arrays(path, legacy, codes=codes)
-    if reader := reader_of(path):
-        return {"all": reader(path)}
+    if kind_of(path):
+        return read_container(path, codes)
     require(
         folders.is_image(path),
         f"{path} is not an image, an array, an archive, Parquet or IDX, by its name. Pickles are never opened.",
@@ -75,81 +77,103 @@ def read_packed(path: Path) -> Sources:
     return folders.read_directory(archive.root, False)
 
 
-def one_split(read: Callable[[Path], Sources], path: Path) -> Source:
-    source, *more = read(path).values()
-    require(not more, f"{path} is one shard among others, but holds several splits. Name the file itself as the data.")
-    return source
-
-
-def read_part(path: Path, codes: bool = False) -> Source:
-    return one_split(partial(arrays.read_arrays, legacy=False, alone=False, codes=codes), path)
-
-
-READERS: dict[str, Callable[[Path], Source]] = {
-    "archives": partial(one_split, read_packed),
-    "Parquet files": read_parquet,
-    "IDX files": arrays.read_idx,
-    "arrays": read_part,
-}
-
-
 def kind_of(path: Path) -> str | None:
-    tests = is_archive(path), path.suffix.lower() == ".parquet", arrays.is_idx(path), path.suffix.lower() == ".npz"
-    return next((kind for kind, fits in zip(READERS, tests, strict=True) if fits), None)
+    kinds = {"archives": is_archive(path), "IDX files": arrays.is_idx(path)}
+    kinds |= {"Parquet files": path.suffix.lower() == ".parquet", "arrays": path.suffix.lower() == ".npz"}
+    return next((kind for kind, fits in kinds.items() if fits), None)
 
 
-def reader_of(path: Path) -> Callable[[Path], Source] | None:
-    return READERS.get(kind_of(path) or "")
+def read_container(path: Path, codes: bool) -> Sources:
+    match kind_of(path):
+        case "archives":
+            return read_packed(path)
+        case "arrays":
+            return arrays.read_arrays(path, False, alone=False, codes=codes)
+        case "IDX files":
+            return {"all": arrays.read_idx(path)}
+    return {"all": read_parquet(path)}
 
 
-def read_shards(folder: Path, codes: bool) -> Sources:
-    """The splits of a folder that has no image files, but containers of one kind. Otherwise nothing."""
-    found = defaultdict(list)
+def find_shards(folder: Path) -> dict[str, list[Path]]:
+    """The containers of a folder by split, or nothing if it is one for the rules of image files and named arrays."""
+    found, pictures = defaultdict(list), []
     for _, path in folders.files_in(folder):
-        if folders.is_image(path) or path.suffix.lower() == ".npy":
+        pictures += [path.name] * folders.is_image(path)
+        if len(pictures) > MOST_PREVIEWS or path.suffix.lower() == ".npy":
             return {}
         if kind := kind_of(path):
             found[kind].append(path)
     if len(found) > 1:  # an archive that lies beside what it held is no more data
         found.pop("archives", None)
-    require(len(found) <= 1, f"{folder} holds both {' and '.join(found)}. Keep one kind, or name a subfolder.")
-    if not found:
+    on_top = [path for path in found.get("arrays", ()) if path.parent == folder]
+    if trains_on_top := any(split_of(folder, path) == "train" for path in on_top):
+        found = defaultdict(list, arrays=on_top)
+    shards = defaultdict(list)
+    for kind, paths in found.items():
+        for path in arrays.idx_images(paths) if kind == "IDX files" else paths:
+            shards[split_of(folder, path)].append(path)
+    if not found or (pictures and ("arrays" in found or "train" not in shards)):
         return {}
-    ((kind, paths),) = found.items()
-    on_top = [path for path in paths if path.parent == folder and kind == "arrays"]
-    paths = on_top or paths
-    shards = by_split(folder, arrays.idx_images(paths) if kind == "IDX files" else paths)
-    # Only numbers, and the folders above them, may set the shards of one split apart.
-    names = {split: {(path.parent, stem_words(path)) for path in own} for split, own in shards.items()}
-    are_parts = any(len(own) > 1 for own in shards.values())
-    if kind == "arrays" and (any(len(own) > 1 for own in names.values()) or (on_top and not are_parts)):
-        return {}  # the rules for a folder of splits say more
-    for split, own in shards.items():
-        inside = [str(path.relative_to(folder)) for path in own]
-        require(
-            len(names[split]) == 1 or (kind == "archives" and split != "all"),
-            f"{folder} holds {kind} that may be of different data sets: {listed(inside)}. "
-            "Shards of one split lie together, and their names differ only in numbers.",
+    require(len(found) == 1, f"{folder} holds both {' and '.join(found)}. Keep one kind, or name a subfolder.")
+    others = shards.pop("all", []) if len(shards) > 1 else []
+
+    several = [own for own in shards.values() if len(own) > 1]
+    unclear = [own for own in several if not are_parts(folder, own)]
+    if "arrays" in found and (unclear or (not several and (trains_on_top or on_top == found["arrays"]))):
+        return {}
+    for own in unclear:
+        raise UserError(
+            f"{folder} holds files that may be of different data sets: "
+            f"{listed([str(path.relative_to(folder)) for path in own])}. The shards of a split differ only in numbers."
         )
-    read = partial(read_part, codes=codes) if kind == "arrays" else READERS[kind]
-    return {split: joined(f"{folder}[{split}]", [read(path) for path in own]) for split, own in shards.items()}
+    if left_out := pictures + [path.name for path in others]:
+        say(f"{folder} has splits, so what lies outside them is left out: {listed(left_out)}.")
+    return {split: sorted(own, key=lambda path: in_number_order(str(path))) for split, own in shards.items()}
 
 
-def stem_words(path: Path) -> tuple[str, ...]:
+def are_parts(folder: Path, paths: Sequence[Path]) -> bool:
     """The hub may end a shard's name with a hash."""
-    return tuple(words_of(re.sub(r"-[0-9a-f]{16}(?=\.)", "", path.name)))
+    names = [re.sub(r"-[0-9a-f]{16}(?=\.)", "", str(path.relative_to(folder))) for path in paths]
+    return len({re.sub(r"\d+", "0", name) for name in names}) == 1
 
 
-def by_split(folder: Path, paths: Sequence[Path]) -> dict[str, list[Path]]:
+def split_of(folder: Path, path: Path) -> str:
     """A shard's split is in its name, or else in that of a folder above it."""
     meanings = SPLIT_WORDS | {word: splits[0] for word, splits in LOOSE_WORDS.items()}
-    shards = defaultdict(list)
-    for path in sorted(paths, key=lambda path: in_number_order(str(path))):
-        words = (split_word(part.replace("t10k", "test"))[0] for part in path.relative_to(folder).parts[::-1])
-        shards[meanings.get(next(filter(None, words), ""), "all")].append(path)
-    if len(shards) > 1 and (others := shards.pop("all", None)):
-        say(f"{folder} has splits, so what lies outside them is left out: {listed([path.name for path in others])}.")
-    return shards
+    words = (split_word(part.replace("t10k", "test"))[0] for part in path.relative_to(folder).parts[::-1])
+    return meanings.get(next(filter(None, words), ""), "all")
+
+
+def require_all_there(paths: Sequence[Path]) -> None:
+    """Names such as train-00001-of-00003 say how many there are."""
+    if numbers := [found.groups() for path in paths if (found := re.search(r"(\d+)-of-(\d+)", path.name))]:
+        places, totals = ({int(number) for number in own} for own in zip(*numbers, strict=True))
+        require(
+            totals == {len(places)} == {len(paths)},
+            f"By their names, shards are missing or doubled among {listed([path.name for path in paths])}. "
+            "Fetch them all, or name one file as the data.",
+        )
+
+
+def read_shards(folder: Path, codes: bool) -> Sources:
+    """Each shard is opened again when its turn comes, so that neither memory nor open files grow with their number."""
+
+    def items_of(path: Path, split: str) -> Iterator[Item]:
+        with redirect_stderr(io.StringIO()):  # or each note would be said again
+            source = read_container(path, codes)[split]
+        yield from source.items()
+
+    parts = defaultdict(list)
+    for named, paths in find_shards(folder).items():
+        require_all_there(paths)
+        for path in paths:
+            for inner, source in read_container(path, codes).items():
+                agrees = "all" in (named, inner) or named == inner
+                require(agrees, f"{path} is named as the {named} split, but holds a {inner} one. Name the file itself.")
+                lean = replace(source, items=partial(items_of, path, inner), arrays=None) if paths[1:] else source
+                parts[inner if named == "all" else named].append(lean)
+    require(len(parts) < 2 or "all" not in parts, f"Only some of the shards in {folder} name their split.")
+    return {split: joined(f"{folder}[{split}]", own) for split, own in parts.items()}
 
 
 def in_number_order(text: str) -> list[str | int]:

@@ -94,10 +94,10 @@ def read_folder(folder: Place, legacy: bool = False, trained: set[str] | None = 
     """Subfolders are classes. For a held-out split, `trained` names the subfolders of the train split."""
     files = list(files_in(folder))
     images = [(top, path) for top, path in files if is_image(path, legacy)]
-    if not legacy and images and (labelled := read_labelled(folder, [path for _, path in files])):
-        return labelled
     if not legacy and trained is None:
         require_no_buried_splits(folder, [path for _, path in images])
+    if not legacy and images and (labelled := read_labelled(folder, files)):
+        return labelled
     if not legacy and len(tops := {top for top, _ in images}) == 1 and (top := tops.pop()):
         rest = split_word(top)[1]
         is_class = trained and len(trained) > 1 and top in trained
@@ -121,19 +121,21 @@ def read_folder(folder: Place, legacy: bool = False, trained: set[str] | None = 
     return read_files(str(folder), [path for _, path in images], labels, list(numbers))
 
 
-def read_labelled(folder: Place, files: list[Place]) -> Source | None:
+def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | None:
     """Labels in files take the place of subfolders: the dataset.json of StyleGAN's tool, or WebDataset's .cls."""
+    files = [path for _, path in found]
     images = [path for path in files if is_image(path)]
     if table := next((path for path in files if path.name == "dataset.json" and path.parent == folder), None):
         with suppress(KeyError, TypeError, ValueError):  # other tools use that name too
             labels = dict(json.loads(next(contents([table])))["labels"] or ())
             names = [str(path)[len(str(folder)) + 1 :].replace(os.sep, "/") for path in images]
             absent = [name for name in names if name not in labels] if labels else []
-            found = np.array([labels[name] for name in names]) if labels and not absent else None
-            numbers, classes = numbered(found, None, len(images), str(table))
+            own = np.array([labels[name] for name in names]) if labels and not absent else None
+            numbers, classes = numbered(own, None, len(images), str(table))
             if absent:
                 say(f"{table} has no label for {listed(absent)}, so its labels are left aside.")
-            return read_files(str(folder), images, numbers.tolist(), classes)
+            if classes or all(top.isdecimal() for top, path in found if is_image(path)):
+                return read_files(str(folder), images, numbers.tolist(), classes)
     if not (sidecars := in_reading_order([path for path in files if path.suffix.lower() == ".cls"])):
         return None
 
@@ -211,6 +213,8 @@ def is_wrapper(path: Path) -> bool:
     paths = paths_in(path) if path.is_dir() else []
     if any(map(is_image, paths)):
         return False
+    if any(inner.name == "dataset.json" for inner in paths):
+        return True
     inside = [inner for inner in paths if is_array(inner) or holds_images(inner)]
     return len(inside) > 1 or any(split_word(inner.name)[0] or is_wrapper(inner) for inner in inside)
 

@@ -42,6 +42,11 @@ def open_dataset(
     name, sources = find_sources(config, legacy)
     if config.tokens:
         height, width, channels = shape or shape_of_codes(next(iter(sources.values())), config.alphabet)
+        require(
+            shape or config.channels or not height < width == channels,
+            f"{name} has grids of {[height, width, channels]}, which may be [C, H, W]. "
+            "Move the codes of a cell to the last axis, or set data.channels if they are there.",
+        )
         shape = config.size or height, config.width or config.size or width, config.channels or channels
         return Dataset(name, {split: prepare_codes(own, shape, config.alphabet) for split, own in sources.items()})
     surveys = {split: survey(source) for split, source in sources.items()}

@@ -11,7 +11,18 @@ from image_transformer.data.archives import reading, require_modest
 from image_transformer.data.arrays import IMAGE_KEYS, LABEL_KEYS, numbered
 from image_transformer.data.source import Item, Source, stamp_of
 from image_transformer.data.splits import listed
-from image_transformer.messages import require, require_library
+from image_transformer.messages import require, require_library, say
+
+
+def labels_in(cells: list[Any], name: str) -> np.ndarray | None:
+    """A missing number is no label."""
+    kinds = set(map(type, cells))
+    if kinds <= {int, bool, type(None)}:
+        return np.array([-1 if cell is None else cell for cell in cells], np.int64)
+    if kinds == {str}:
+        return np.array(cells)
+    say(f"The column {name} is not one class for each image, and is left aside.")
+    return None
 
 
 def read_parquet(path: Path) -> Source:
@@ -35,17 +46,9 @@ def read_parquet(path: Path) -> Source:
             f"{path} needs one column of image files, or one named image. It has {listed(schema.names)}.",
         )
         named = {name: own["names"] for name, own in features.items() if isinstance(own, dict) and own.get("names")}
-        label = next(iter([name for name in schema.names if name.lower() in LABEL_KEYS] or named), None)
-        column = file.read([label])[label] if label else None
-        labels = None
-        if column is not None and types.is_integer(column.type):
-            labels = column.cast("int64").fill_null(-1).to_numpy()
-        elif (
-            column is not None
-            and not column.null_count
-            and (types.is_string(column.type) or types.is_large_string(column.type))
-        ):
-            labels = np.array(column.to_pylist(), str)
+        keyed = [name for key in LABEL_KEYS for name in schema.names if name.lower() == key]
+        label = next(iter([name for name in keyed if name in named] or named or keyed), None)
+        labels = labels_in(file.read([label])[label].to_pylist(), f"{label} of {path}") if label else None
         count = file.metadata.num_rows
     names = np.array(named[label]) if label in named else None
     numbers, classes = numbered(labels if count else None, names, count, str(path))

@@ -214,7 +214,9 @@ def quality(
         dataset = open_dataset(DataConfig(source=str(data)), samples[:1]["images"].shape[1:])
         splits, source, count = dataset.splits(), dataset.source, len(samples)
         training, validation, names = splits["train"], splits["validation"], class_names(samples, dataset.classes)
-        sets = [(None, None, iter([samples[:]["images"]]))]
+        sets = [(None, None, iter([stored := samples[:]["images"]]))]
+        if stored.max() < 128:
+            say("The samples are all dark. If they have fewer levels, write them as a folder, which has full contrast.")
 
     judge = Judge(Dinov2(features, side), training, reference, any(name in training.classes for name in names))
     if len(validation := validation.spread(count)) < count:

@@ -109,6 +109,8 @@ def take_weights(model: ImageModel, parent: Run) -> None:
 
     before, now = parent.config.model.values, model.config.values
     changes = [f"model.{key} was {before[key]}, now {now[key]}" for key in now if before.get(key, now[key]) != now[key]]
+    if parent.alphabet != model.config.alphabet:
+        changes.append(f"the values were {parent.alphabet}, now {model.config.alphabet}")
     if parent.image_shape != model.order.image_shape:
         changes.append(f"the image shape was {parent.image_shape}, now {model.order.image_shape}")
     require(
