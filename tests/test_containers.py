@@ -110,6 +110,9 @@ def test_stylegans_labels_take_the_place_of_its_folders(packed, tmp_path):
         (tmp_path / "set/dataset.json").write_bytes(table)
         source = shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set") if packed else tmp_path / "set"
         assert class_names(opened(source).first) == expected
+    (tmp_path / "set/dataset.json").write_bytes(table[:-1])
+    with pytest.raises(UserError, match=r"dataset\.json is not JSON"):
+        opened(tmp_path / "set")
 
 
 def test_idx_files_alone_or_in_a_folder(tmp_path):

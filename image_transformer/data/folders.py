@@ -126,6 +126,7 @@ def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | Non
     files = [path for _, path in found]
     images = [path for path in files if is_image(path)]
     if table := next((path for path in files if path.name == "dataset.json" and path.parent == folder), None):
+        numbered_only = all(top.isdecimal() for top, path in found if is_image(path))
         with suppress(KeyError, TypeError, ValueError):  # other tools use that name too
             labels = dict(json.loads(next(contents([table])))["labels"] or ())
             names = [str(path)[len(str(folder)) + 1 :].replace(os.sep, "/") for path in images]
@@ -134,8 +135,9 @@ def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | Non
             numbers, classes = numbered(own, None, len(images), str(table))
             if absent:
                 say(f"{table} has no label for {listed(absent)}, so its labels are left aside.")
-            if classes or all(top.isdecimal() for top, path in found if is_image(path)):
+            if classes or numbered_only:
                 return read_files(str(folder), images, numbers.tolist(), classes)
+        require(not numbered_only, f'{table} is not JSON with a list of "labels". Repair it, or remove it.')
     if not (sidecars := in_reading_order([path for path in files if path.suffix.lower() == ".cls"])):
         return None
 
