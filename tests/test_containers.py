@@ -222,3 +222,10 @@ def test_a_tar_is_decoded_once(tmp_path, monkeypatch):
     opened(path := pack(tmp_path / "a.tar", {"a/0.png": png(IMAGES[0]), "b/1.png": png(IMAGES[1])}))
     monkeypatch.delattr("image_transformer.data.image_files.decode")
     assert class_names(opened(path).first) == ["a", "b"]
+
+
+def test_a_tars_header_is_judged_before_what_it_announces_is_read(tmp_path):
+    (header := tarfile.TarInfo("notes")).size, header.type = 2**32, tarfile.XHDTYPE
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT)))
+    with pytest.raises(UserError, match="expands past"):
+        opened(tmp_path / "a.tar.gz")

@@ -72,6 +72,17 @@ def top_choices(model, batch):
     return model.order.to_images(jax.numpy.stack(scores, 2)).argmax(-1)
 
 
+def test_the_margins_hold_all_that_a_pixel_reaches():
+    """Its farthest effects are too faint for a comparison of tiles to show."""
+    run, images = local_run(), noise(1, (15, 27, 3)).repeat(2, 0)
+    images[1, 2, 10] ^= 128
+    bits = whole_pass(run, ImageModel.bits, {"images": images})
+    down, right = (np.argwhere((bits[0] != bits[1]).any(-1)) - (2, 10)).T
+    assert (down.min(), -right.min()) == (run.tiles.down, run.tiles.right)
+    assert run.tiles.up - 1 <= down.max() <= run.tiles.up
+    assert run.tiles.left - 1 <= right.max() <= run.tiles.left
+
+
 def test_no_value_depends_on_a_lower_row_so_either_order_gives_one_distribution():
     images = noise(2, (6, 6, 3))
     images[1, :3] = images[0, :3]
