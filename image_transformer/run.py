@@ -22,7 +22,14 @@ from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
 from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
 from image_transformer.sampler import Labels, Level, Sampler, Sources, holes_in
-from image_transformer.tiles import PIXELS_AT_ONCE, SCORING_SIDE, Tiles, is_local, require_drawable, tie_to_one_size
+from image_transformer.tiles import (
+    PIXELS_AT_ONCE,
+    SCORING_SIDE,
+    Tiles,
+    require_drawable,
+    sees_no_lower_row,
+    tie_to_one_size,
+)
 from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore
@@ -218,7 +225,7 @@ class Run(Sampler, TrainedModel[Config]):
         """Keeping a pixel that comes after a hole would ignore what it says of that hole."""
         stride = max((part.input_stride for part in self.conditioners.values()), default=0)
         # A square of a low-resolution image that is wider than the wavefront leans shows a pixel its lower rows.
-        by_rows = is_local(self.config.model) and stride <= getattr(self.config.model, "radius", 0) + 2
+        by_rows = sees_no_lower_row(self.config.model) and stride <= getattr(self.config.model, "radius", 0) + 2
         flat = holes.reshape(len(holes), math.prod(holes.shape[1:]))
         exact = (flat[:, 1:] >= flat[:, :-1]).all(1) & by_rows
         if holes.shape[1:] == self.image_shape[:2]:

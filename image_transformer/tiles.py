@@ -33,10 +33,15 @@ def require_drawable(height: int, width: int) -> None:
     require(within, f"A picture of {width:,} x {height:,} is over the limit of {MOST_DRAWN_PIXELS:,} pixels.")
 
 
-def is_local(config: Any) -> bool:
-    """Whether the layers read only nearby pixels, and none in a lower row."""
+def sees_no_lower_row(config: Any) -> bool:
     kinds = config.order in ("raster", "wavefront") and config.embedding == "neighbourhood"
-    return kinds and config.attention == "window_2d" and not 0 < config.full_attention_every <= config.layers
+    windows = config.attention in ("window_above", "window_2d") and not 0 < config.full_attention_every <= config.layers
+    return kinds and windows
+
+
+def is_local(config: Any) -> bool:
+    """Whether the layers read only nearby pixels."""
+    return sees_no_lower_row(config) and config.attention == "window_2d"
 
 
 def tie_to_one_size(model: ImageModel) -> str:

@@ -108,7 +108,7 @@ def test_plot_draws_each_runs_metrics_under_its_name(run, tmp_path):
 
 def test_the_order_plot_marks_what_the_pattern_lets_a_pixel_see():
     axes = plots.plot_order(random_run("raster", "none").model, row=2, column=1, axes=Figure().subplots())
-    assert {tuple(point) for point in axes.lines[0].get_xydata()} == {(c, 1) for c in range(4)} | {(0, 2), (1, 2)}
+    assert {tuple(point) for point in axes.lines[0].get_xydata()} == {(c, 1) for c in range(1, 6)} | {(0, 2), (1, 2)}
 
 
 def test_the_animation_fills_in_by_the_order():

@@ -133,7 +133,7 @@ def test_a_wavefront_takes_156_passes_and_loses_no_neighbour():
     assert (wavefront.neighbours([(-1, 4), (0, 1)]) == -1).all()  # the same step, and a later one
 
 
-@pytest.mark.parametrize("attention", ["window", "window_2d"])
+@pytest.mark.parametrize("attention", ["window", "window_above", "window_2d"])
 @pytest.mark.parametrize("name", ["raster", "wavefront"])
 @pytest.mark.parametrize("shape", [(8, 200, 3), (200, 8, 3), (40, 40, 1), (6, 2, 3)])
 def test_the_window_reaches_its_rows_at_any_width(name, shape, attention):

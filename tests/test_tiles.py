@@ -91,6 +91,14 @@ def test_no_value_depends_on_a_lower_row_so_either_order_gives_one_distribution(
     np.testing.assert_allclose(wavefront, raster, rtol=2e-3, atol=2e-3)
 
 
+def test_the_default_model_sees_no_lower_row_either_and_so_completes_exactly():
+    images = noise(2, (6, 6, 3))
+    images[1, :3] = images[0, :3]
+    for attention, exact in ((it.Config().model.attention, True), ("window", False)):
+        log_probs = local_run(attention=attention).log_probs(images)
+        assert np.array_equal(log_probs[0, :3], log_probs[1, :3]) == exact
+
+
 @pytest.mark.parametrize("order", ["wavefront", "raster", "blocks"])
 def test_the_listed_keys_are_the_mask(order):
     pattern = local_run(order=order, window_rows=2, shape=(7, 9, 1)).model.layout.patterns[0]

@@ -52,7 +52,8 @@ MIXES = {
     "blocks_of_8": (PAPER | ONE_D | DMOL | {"block_length": 8, "layers": 2, "full_attention_every": 2}, (5, 7, 1)),
     "wide_2d": (PAPER | TWO_D | DMOL | {"layers": 2, "full_attention_every": 2}, (7, 50, 1)),
     "fast_2d": (TWO_D | {"radius": 2, "relative_distance": 3, "key_value_heads": 1}, (7, 9, 1)),
-    "photos": ({"positions": "none"}, (6, 6, 3)),
+    "photos": ({"positions": "none", "attention": "window_2d"}, (6, 6, 3)),
+    "raster_2d": ({"order": "raster", "attention": "window_2d", "key_value_heads": 1}, (4, 7, 1)),
     "window_of_rows": ({"attention": "window"}, (4, 7, 1)),
     "wavefront_1d_dmol": ({"attention": "blocks_1d", "distribution": "dmol"}, (5, 7, 3)),
 }

@@ -116,7 +116,7 @@ class ModelConfig(TransformerConfig):
     order: Annotated[str, Order] = "wavefront"
     embedding: Annotated[str, Embedding] = "neighbourhood"
     positions: Literal["sinusoidal", "learned", "none"] = "learned"
-    attention: Annotated[str, AttentionPattern] = "window_2d"
+    attention: Annotated[str, AttentionPattern] = "window_above"
     full_attention_every: Annotated[int, Range(0)] = 0  # every n-th layer sees all earlier tokens; 0 for none
     distribution: Annotated[str, Distribution] = "channel_mixture"
     conditioning: Annotated[str | tuple[str, ...], Conditioner] = "none"
@@ -145,8 +145,8 @@ def table_for(alphabet: Alphabet, of_patches: bool) -> type[ModelConfig]:
     """The [model] table with the defaults that suit some data."""
     if (alphabet, of_patches) == (USUAL, False):
         return ModelConfig
-    # A patch may be from anywhere in a picture, and absolute positions would tie the model to its size.
-    defaults = {"positions": "none"} if of_patches else {}
+    # A patch may be from anywhere in a picture, and absolute positions or whole rows would tie the model to its size.
+    defaults = {"positions": "none", "attention": "window_2d"} if of_patches else {}
     defaults |= {"embedding": "codes", "distribution": "codes"} if alphabet.tokens else {}
     return type("ModelConfig", (ModelConfig,), {"alphabet": alphabet, "of_patches": of_patches, **defaults})
 

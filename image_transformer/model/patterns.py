@@ -63,6 +63,14 @@ class RowWindow(Window, AttentionPattern, name="window"):
         )
 
 
+class WindowAbove(RowWindow, name="window_above"):
+    """The same window without the lower rows that a wavefront has begun, so that completion below a row is exact."""
+
+    def visible(self, query: Positions, key: Positions) -> Positions:
+        within = super().visible(query, key)
+        return within & (self.order.place(key)[0] <= self.order.place(query)[0]) if self.order.top_down else within
+
+
 class Window2D(AttentionPattern, name="window_2d"):
     """A window that is local in both directions, and the same at every size. It holds no lower row.
 
