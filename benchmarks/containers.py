@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from joblib.externals.loky import get_reusable_executor
 from pyarrow import parquet
 
 from image_transformer.data.loading import open_dataset
@@ -83,7 +84,9 @@ def opening(folder: Path) -> tuple[float, float]:
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     open_dataset(DataConfig(source=str(folder))).splits()
-    return time.perf_counter() - start, max(readings) / 1000
+    seconds = time.perf_counter() - start
+    get_reusable_executor().shutdown()  # or this process would wait minutes for its idle workers
+    return seconds, max(readings) / 1000
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ def main(data: str, out: Path, minutes: float) -> None:
 
     settings = {"data.source": out / "codes.npz", "data.tokens": True, "data.levels": CODES, "train.minutes": minutes}
     settings |= {"model.conditioning": "class", "model.label_dropout": 0.1, "model.radius": 1, "train.batch_size": 16}
+    settings["model.attention"] = "window_2d"
     run = it.train(it.read_config(None, settings), out / "run")
     print(it.evaluate(run, limit=1000))
     samples = run.sample(80, 0.9, labels=np.repeat(run.classes, 8), guidance=3)

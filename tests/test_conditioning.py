@@ -57,11 +57,11 @@ def test_label_dropout_trains_the_any_class_in_its_share():
 
 def test_guidance_extrapolates_from_any_class_to_the_label():
     run = random_run("raster", "class", label_dropout=0.25)
-    images = run.sample(2, temperature=0, labels=[0, 2], guidance=3)
+    images = run.sample(2, top_p=1e-9, labels=[0, 2], guidance=3)  # the mode, with any tail that it holds
     labelled, unlabelled = run.log_probs(images, labels=[0, 2]), run.log_probs(images)
     guided = unlabelled + 3 * (labelled - unlabelled)
     np.testing.assert_allclose(np.take_along_axis(guided, images[..., None], -1)[..., 0], guided.max(-1), atol=1e-3)
-    assert (images != run.sample(2, temperature=0, labels=[0, 2])).any()
+    assert (images != run.sample(2, top_p=1e-9, labels=[0, 2])).any()
 
 
 def test_sample_gives_a_labelled_row_for_each_class(class_run, tmp_path):

@@ -95,11 +95,13 @@ def complete(args: Namespace) -> None:
 
 
 def upscale(args: Namespace) -> None:
-    sizes = sizes_of(args, run := load_for(args))
+    run = load_for(args)
+    enlarges = isinstance(run, Cascade) or "sources" in run.conditioners
+    require(enlarges, f"{args.run} is not a super-resolution model, as pretrained:upscale is.")
+    sizes = sizes_of(args, run)
     if isinstance(run, Cascade):  # the smallest picture decides where it starts, and a truth passes all the stages
         inputs = [size for own in sizes.values() for size in own if not is_truth(size, run)]
         run = run.upscaler_for(min(inputs, key=min, default=(0, 0)))
-    require("sources" in run.conditioners, f"{args.run} is not a super-resolution model, as pretrained:upscale is.")
     if keeps_size(args, run):
         return at_own_size(args, run, sizes, run.upscale, run.conditioners["sources"].upscale_factor)
     usual = {run.conditioners["sources"].shape[:2], run.image_shape[:2]}

@@ -110,7 +110,7 @@ class Score:
         text += f" ({self.data}, split {self.split}), "
         text += "an upper bound" if self.bound else f"at step {self.step:,}, the {self.checkpoint} checkpoint"
         text += ", trained with augmentation" * self.augmented + "".join(f"\n{stage}" for stage in self.stages)
-        text += "" if self.nats_per_image is None else f"\nThat is {self.nats_per_image:,.2f} nats per image."
+        text += "" if self.nats_per_image is None else f"\nNats per image: {self.nats_per_image:,.2f}"
         if up := self.upscaling:
             text += f"\nUpscaling {up.images:,} of them at temperature {up.temperature:g}: {up.model}"
             text += f"\nBicubic on the same: {up.bicubic}"
