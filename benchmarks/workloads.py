@@ -15,7 +15,8 @@ from image_transformer.config import Config
 from image_transformer.data.source import ImageShape, image_shape_of
 from image_transformer.evaluation.benchmark import CLASSES
 from image_transformer.layers.decoding import Sampling, sample
-from image_transformer.model.image_model import ImageModel, sample_images, sampling_arguments
+from image_transformer.model.image_model import ImageModel
+from image_transformer.model.sampling import sample_images, sampling_arguments
 from image_transformer.run import sampling_batch_size
 from image_transformer.settings import Settings
 from image_transformer.training.batches import Arrays

@@ -20,7 +20,8 @@ from image_transformer.layers.attention import Trace
 from image_transformer.layers.decoding import Sampling, checked_seed
 from image_transformer.layers.functional import rms_norm
 from image_transformer.messages import counted, require
-from image_transformer.model.image_model import Batch, ImageModel, sample_images, sampling_arguments
+from image_transformer.model.image_model import Batch, ImageModel
+from image_transformer.model.sampling import sample_images, sampling_arguments
 from image_transformer.sampler import Labels, Level, Sampler, Sources, holes_in
 from image_transformer.tiles import (
     PIXELS_AT_ONCE,

@@ -16,7 +16,8 @@ import numpy as np
 
 from image_transformer import devices
 from image_transformer.messages import progress, require
-from image_transformer.model.image_model import ImageModel, sample_images
+from image_transformer.model.image_model import ImageModel
+from image_transformer.model.sampling import sample_images
 from image_transformer.training.batches import Arrays, in_batches, power_of_two
 from image_transformer.training.weights import Weights, abstract_model, on_devices
 

@@ -17,7 +17,7 @@ from image_transformer.layers.attention import attention
 from image_transformer.layers.decoding import Sampling
 from image_transformer.layers.patterns import Blocks1D, Window
 from image_transformer.layers.relative import skewed_attention
-from image_transformer.model.image_model import sample_images, sampling_arguments
+from image_transformer.model.sampling import sample_images, sampling_arguments
 from image_transformer.settings import replace
 from image_transformer.training import step as steps
 from image_transformer.training.step import abstract_state, initial_state, make_step, memory_needed, step_that_fits

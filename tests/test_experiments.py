@@ -12,7 +12,7 @@ import image_transformer as it
 from benchmarks.workloads import abstract_image_model, owned
 from image_transformer import devices
 from image_transformer.layers.decoding import Sampling
-from image_transformer.model.image_model import sample_images
+from image_transformer.model.sampling import sample_images
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.step import abstract_state, make_step

@@ -9,7 +9,8 @@ from tiny import noise, random_run
 
 import image_transformer as it
 from image_transformer import tiles
-from image_transformer.model.image_model import ImageDecoder, ImageModel
+from image_transformer.model.image_model import ImageModel
+from image_transformer.model.sampling import ImageDecoder
 
 KINDS = {
     "plain": ("none", {"layers": 2, "radius": 2}),

@@ -17,7 +17,8 @@ from image_transformer.config import CascadeConfig, Config
 from image_transformer.data.source import DataConfig, ImageShape, image_shape_of
 from image_transformer.layers.decoding import decode
 from image_transformer.messages import counted, progress, require
-from image_transformer.model.image_model import Batch, ImageDecoder, ImageModel, ModelConfig
+from image_transformer.model.image_model import Batch, ImageModel, ModelConfig
+from image_transformer.model.sampling import ImageDecoder
 from image_transformer.pictures import file_bits_per_dim
 from image_transformer.run import Run
 from image_transformer.training.batches import Arrays
