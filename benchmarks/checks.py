@@ -224,7 +224,7 @@ class Checks:
         configs = one_change_each(self.config(name, {}), minutes=0.005 if self.rehearsal else 0.5)
         trials = it.sweep(dict(list(configs.items())[: 1 if self.rehearsal else None]), self.out / "sweep")
         return {
-            "ok": all(trial.ends for trial in trials if trial.name == "as_it_is"),
+            "ok": all(trial.scores for trial in trials if trial.name == "as_it_is"),
             "changes": [trial.cells() for trial in trials],
         }
 

@@ -24,4 +24,6 @@ from .training.optimizers import Optimizer as Optimizer
 from .workflows.cascades import dry_run as dry_run
 from .workflows.cascades import train as train
 from .workflows.export import export as export
+from .workflows.results import evaluate_winner as evaluate_winner
+from .workflows.results import sweep_results as sweep_results
 from .workflows.sweeps import sweep as sweep

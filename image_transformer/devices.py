@@ -3,7 +3,9 @@
 import contextlib
 import os
 import sys
+import timeit
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -79,6 +81,16 @@ def peak_bytes() -> int:
 def spare_bytes() -> int:
     """What one job, such as holding the data or a KV cache, may take of each device's memory."""
     return 2**24 if platform() == "cpu" else memory_limit() // 4  # a CPU is fastest within its caches
+
+
+@cache
+def matmul_rate(precision: str, tries: int = 8) -> float:
+    """The FLOP/s that all the devices reach in large matrix products, against which utilisation (MFU) is counted."""
+    side = 1024 if jax.default_backend() == "cpu" else 8192
+    random = np.random.default_rng(0).standard_normal((side, side), np.float32).astype(compute_dtype(precision))
+    matrices, multiply = from_hosts(np.stack([random] * jax.local_device_count())), jax.jit(jnp.matmul)
+    fastest = min(timeit.repeat(lambda: multiply(matrices, matrices).block_until_ready(), number=1, repeat=tries))
+    return 2 * jax.device_count() * side**3 / fastest
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,10 +1,11 @@
 """Matplotlib plots. Each draws on the axes or the figure that it is given, or on a new one, and returns that."""
 
 import io
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import cycle
+from itertools import chain, cycle, repeat
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -98,6 +99,78 @@ def plot_progress(runs: Mapping[str, Metrics], figure: Figure | None = None) -> 
     by_step, by_time = figure.subplots(1, 2)
     plot_curves(runs, "step", by_step).get_legend().remove()  # type: ignore[union-attr]
     plot_curves(runs, "seconds", by_time)
+    return figure
+
+
+class Point(NamedTuple):
+    """One setting of a sweep, under several seeds."""
+
+    name: str
+    curves: list[Metrics]
+    scores: list[float]
+    place: float | str | None  # on the horizontal axis; a baseline has none
+    group: str  # the points of one group are joined
+
+
+MOST_CURVES = 12
+
+
+def mean_curve(curves: list[Metrics]) -> tuple[np.ndarray, np.ndarray]:
+    """Steps, and each seed's validation score there. Seeds of unequal lengths are matched by their share of the run."""
+    key = "validation_bits_per_dim"
+    each = [np.array([(row["step"], row[key]) for row in rows if key in row]).T for rows in curves]
+    require(all(own.size for own in each), "A run has no validation scores in its metrics.jsonl.")
+    shares = each[0][0] / each[0][0, -1]
+    scores = [np.interp(shares, steps / steps[-1], values) for steps, values in each]
+    return shares * np.mean([steps[-1] for steps, _ in each]), np.array(scores)
+
+
+def mean_and_spread(values: Any) -> tuple[Any, Any]:
+    return np.mean(values, 0), np.std(values, 0, ddof=min(len(values) - 1, 1))
+
+
+def plot_sweep(points: Sequence[Point], against: str, figure: Figure | None = None) -> Figure:
+    """The best settings' curves, and every setting's score. A band or a bar is one standard deviation over seeds."""
+    figure = figure_or_new(figure, 10, 4.6)
+    (by_step, by_place), keys, heights = figure.subplots(1, 2), [], []
+    looks = [{"color": colour, "marker": marker} for colour, marker in zip(COLOURS * 2, "os^DvPX<>ph*", strict=True)]
+    for point, look in zip(points[:MOST_CURVES], looks, strict=False):
+        steps, scores = mean_curve(point.curves)
+        mean, spread = mean_and_spread(scores)
+        keys += [(*by_step.plot(steps, mean, markersize=4, **look), literal(point.name))]
+        by_step.fill_between(steps, mean - spread, mean + spread, color=look["color"], alpha=0.2, linewidth=0)
+        heights += [*(mean + spread)[steps >= steps[-1] / 3], min(mean - spread)]  # the first would flatten the rest
+    if span := np.ptp(heights):
+        by_step.set_ylim(min(heights) - 0.05 * span, max(heights) + 0.3 * span)
+    by_step.set(xlabel="step", ylabel="validation bits/dim")
+
+    places = sorted({point.place for point in points} - {None}, key=lambda place: (isinstance(place, str), place))
+    named = any(isinstance(place, str) for place in places)
+    spots: dict[Any, Any] = {place: number if named else place for number, place in enumerate(places)}
+    groups = defaultdict(list)
+    for point, look in zip(points, chain(looks, repeat({"color": "grey", "marker": "."})), strict=False):
+        mean, spread = mean_and_spread(point.scores)
+        if point.place is None:
+            by_place.axhline(mean, color=look["color"], linestyle="--", linewidth=1)
+            by_place.axhspan(mean - spread, mean + spread, color=look["color"], alpha=0.2, linewidth=0)
+        else:
+            by_place.errorbar(spots[point.place], mean, spread, capsize=3, zorder=3, **look)
+            groups[point.group].append((spots[point.place], mean, spread))
+    for group in () if named else groups.values():
+        x, mean, spread = np.transpose(sorted(group))
+        by_place.plot(x, mean, color="grey", linewidth=1)
+        by_place.fill_between(x, mean - spread, mean + spread, color="grey", alpha=0.2, linewidth=0)
+    if named:
+        by_place.set_xticks(range(len(places)), [*map(literal, places)], rotation=20, ha="right")
+        by_place.set_xlim(-0.5, len(places) - 0.5)
+    elif 0 < 10 * min(spots) <= max(spots):
+        by_place.set_xscale("log")
+    by_place.set(xlabel=literal(against), ylabel="best validation bits/dim")
+    for axes in (by_step, by_place):
+        axes.grid(alpha=0.3)
+    title = f"The best {MOST_CURVES} of {len(points)}" if points[MOST_CURVES:] else None
+    columns = max(120 // (10 + max(len(name) for _, name in keys)), 1)
+    figure.legend(*zip(*keys, strict=True), loc="outside lower center", ncols=columns, fontsize=9, title=title)
     return figure
 
 

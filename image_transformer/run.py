@@ -1,5 +1,6 @@
 """A trained image model as users hold it: NumPy arrays in and out, in any number."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -34,7 +35,7 @@ from image_transformer.tiles import (
 from image_transformer.training.batches import Arrays, in_batches, joined, picker, power_of_two
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.runs import TrainedModel, open_run, restore
-from image_transformer.training.weights import abstract_model, count_parameters
+from image_transformer.training.weights import Weights, abstract_model, count_parameters
 
 PRETRAINED = Path(__file__).resolve().parent / "pretrained"
 SHIPPED = {"pretrained" + f":{path.name}" * (path.name != "default"): path for path in sorted(PRETRAINED.iterdir())}
@@ -176,6 +177,16 @@ class Run(Sampler, TrainedModel[Config]):
         fits = jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, self.weights)
         require(fits, "A part of this run has weights that tie it to one size.")
         return Run(nnx.merge(graph, self.weights), self.config, self.folder, self.step, self.checkpoint)
+
+    def with_weights(self, weights: Weights) -> "Run":
+        """A copy scores and samples with other weights, through the programs that this run has compiled."""
+        twin = copy.copy(self)
+        twin.weights = devices.replicate(weights)
+        twin.model = nnx.merge(self.graph, twin.weights)
+        programs = {name: own.func for name, own in vars(self).items() if isinstance(own, partial)}
+        vars(twin).update({name: partial(program, twin.weights) for name, program in programs.items()})
+        vars(twin).pop("tiles", None)
+        return twin
 
     @cached_property
     def tiles(self) -> Tiles:

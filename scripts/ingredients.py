@@ -7,7 +7,6 @@ import argparse
 
 import image_transformer as it
 from image_transformer.settings import Settings, settings_of
-from image_transformer.workflows.sweeps import sweep_table
 
 
 def one_change_each(config: it.Config, minutes: float) -> dict[str, it.Config]:
@@ -40,4 +39,4 @@ if __name__ == "__main__":
     parser.add_argument("--out", default="runs/ingredients")
     args = parser.parse_args()
     configs = one_change_each(it.read_config(args.experiment, {"data.source": args.data}), args.minutes)
-    print(sweep_table(it.sweep(configs, args.out, args.seeds)))
+    print(it.sweep(configs, args.out, args.seeds))

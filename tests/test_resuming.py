@@ -14,40 +14,18 @@ import numpy as np
 import pytest
 from flax import nnx
 from gcsfs.retry import HttpError
-from tiny import call, command, noise, scores, weights, write_pictures, write_splits
+from tiny import call, command, contents, interrupt_at, noise, outcome, scores, weights, write_pictures, write_splits
 
 import image_transformer as it
 from image_transformer.data.dataset import Split
 from image_transformer.model.image_model import ModelConfig
 from image_transformer.settings import declared_by, replace
-from image_transformer.training import folder as locks
+from image_transformer.training import locks
 from image_transformer.training.checkpoints import Checkpoints
 from image_transformer.training.folder import RunFolder
-from image_transformer.training.monitoring import RunningMeans, read_metrics
+from image_transformer.training.monitoring import read_metrics
 from image_transformer.training.optimizers import Muon
 from image_transformer.training.trainer import Job, Trainer
-
-
-def outcome(path):
-    """All that a run ends with, timings apart. The checksums cover the weights, their average and the optimiser."""
-    checkpoints = RunFolder(path).checkpoints
-    rows = [{k: v for k, v in row.items() if k not in ("seconds", "examples_per_s")} for row in read_metrics(path)]
-    return rows, checkpoints.notes(checkpoints.steps()[-1])["checksums"], weights(it.load(path)).tobytes()
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
-def interrupt_at(step, monkeypatch):
-    add = RunningMeans.add
-
-    def add_and_interrupt(self, loss):
-        add(self, loss)
-        if self.step == step - 1:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(RunningMeans, "add", add_and_interrupt)
 
 
 def test_a_run_stopped_between_two_rows_ends_as_an_uninterrupted_one(config, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Tiny models and data for the tests."""
 
 import os
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -17,7 +18,8 @@ from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig
 from image_transformer.model.image_model import ImageModel
 from image_transformer.pictures import to_picture
-from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.folder import RunFolder
+from image_transformer.training.monitoring import RunningMeans, read_metrics
 from image_transformer.training.weights import abstract_model, split
 from image_transformer.workflows.experiment import set_up
 
@@ -135,6 +137,31 @@ def weights(run):
 
 def scores(folder, name="train"):
     return {row["step"]: row.get(f"{name}_bits_per_dim") for row in read_metrics(folder)}
+
+
+def outcome(path):
+    """All that a run ends with, timings apart. The checksums cover the weights, their average and the optimiser."""
+    checkpoints = RunFolder(path).checkpoints
+    rows = [
+        {k: v for k, v in row.items() if k not in ("seconds", "examples_per_s", "utilisation")}
+        for row in read_metrics(path)
+    ]
+    return rows, checkpoints.notes(checkpoints.steps()[-1])["checksums"], weights(it.load(path)).tobytes()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def interrupt_at(step, monkeypatch):
+    add = RunningMeans.add
+
+    def add_and_interrupt(self, loss):
+        add(self, loss)
+        if self.step == step - 1:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(RunningMeans, "add", add_and_interrupt)
 
 
 def set_flags(settings):

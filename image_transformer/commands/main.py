@@ -60,27 +60,27 @@ def train(args: argparse.Namespace) -> None:
 def sweep(args: argparse.Namespace) -> None:
     from image_transformer.config import single
     from image_transformer.training.configs import owned_keys
-    from image_transformer.workflows.sweeps import sweep_table
 
     base, seed = base_config(args) or it.Config(), {"train.seed": args.seeds[0] if args.seeds else None}
     single(it.read_config(args.experiment, None, base), "A sweep")
     grid = parse_grid(args.set, lambda settings: owned_keys(base, args.experiment, settings))
     configs = {name: it.read_config(args.experiment, with_flags(own, args, seed), base) for name, own in grid.items()}
-    show(sweep_table(it.sweep(configs, folder_for(args, "-sweep"), args.seeds, args.init_from)))
+    show_results(it.sweep(configs, out := folder_for(args, "-sweep"), args.seeds, args.init_from), args)
+    say(f"The runs are in {out}, with a row for each in results.csv.")
+
+
+def results(args: argparse.Namespace) -> None:
+    show_results(it.sweep_results(args.sweep), args)
+
+
+def show_results(results: Any, args: argparse.Namespace) -> None:
+    show("\n".join(map(json.dumps, results.records())) if args.json else results.table(args.format))
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    options = (args.data, args.split, args.limit, args.batch_size, args.upscale_images, args.temperature)
-    run = it.load(args.run, checkpoint=args.checkpoint)
-    if args.maps:
-        from image_transformer.commands.outputs import require_harmless
+    from image_transformer.commands import measuring
 
-        require_harmless(args.maps, [run.folder], [args.data], "--maps")
-    score = it.evaluate(run, *options, args.unconditional, args.prove, args.native, args.maps)
-    fields = asdict(score)
-    more = (fields.pop("proof") or {}) | (fields.pop("native") or {})
-    show(json.dumps(fields | more) if args.json else score)
-    require(not score.proof or score.proof.proof_holds, "The proof fails, so this model's scores cannot be trusted.")
+    measuring.evaluate(args)
 
 
 def sample(args: argparse.Namespace) -> None:
@@ -105,13 +105,23 @@ def export(args: argparse.Namespace) -> None:
 
 
 def plot(args: argparse.Namespace) -> None:
+    from matplotlib.figure import Figure
+
     from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots import save_figure
     from image_transformer.run import folder_of
     from image_transformer.workflows.experiment import curves_figure
+    from image_transformer.workflows.results import is_sweep, runs_in
 
-    require_harmless(args.out, map(folder_of, args.runs))
-    save_figure(curves_figure(args.runs), args.out)
+    if sweeps := [path for path in args.runs if is_sweep(path)]:
+        require(len(args.runs) == 1, f"{sweeps[0]} is a sweep, which is plotted alone. Or name some of its runs.")
+        require_harmless(args.out, [folder for _, _, folder in runs_in(sweeps[0])])
+        figure = it.sweep_results(sweeps[0]).plot(args.against, Figure((10, 4.6), 130, layout="constrained"))
+    else:
+        require_harmless(args.out, map(folder_of, args.runs))
+        require(not args.against, "--against is for a sweep. Runs are plotted against both steps and time.")
+        figure = curves_figure(args.runs)
+    save_figure(figure, args.out)
     say(f"Wrote {args.out}.")
 
 
@@ -189,13 +199,23 @@ def parser() -> Parser:
     training.add_argument("--json", action="store_true", help="with --dry-run: print one JSON object")
     sweeping.add_argument("--seeds", type=int, nargs="+", default=[], metavar="N")
 
-    add = on_a_run("evaluate", evaluate, "Measure exact bits/dim.")
+    summary = "Print the table of all the runs in a sweep's folder."
+    (tabling := command("results", results, summary, hosts=False)).add_argument("sweep", metavar="SWEEP")
+    for subparser in (sweeping, tabling):
+        add = subparser.add_mutually_exclusive_group().add_argument
+        add("--format", choices=["text", "markdown", "latex"], default="text", help="of the table (default: text)")
+        add("--json", action="store_true", help="print one JSON object for each run")
+
+    add = on_a_run("evaluate", evaluate, "Measure exact bits/dim. Of a sweep's folder, score the winner's seeds.")
     add("--data", help=f"{data_help} (default: the run's own)")
     add("--split", help="train, validation, test (the default), TFDS notation, or all of data without splits")
     add("--limit", type=int, metavar="N", help="score only the first N images")
     add("--batch-size", type=int, metavar="N")
     add("--native", action="store_true", help="score each picture whole, at its own size, beside PNG and WebP")
     add("--maps", type=local_path, metavar="FOLDER", help="with --native: write a map of each picture's bits")
+    add(
+        "--per-image", type=local_path, metavar="FILE.csv", help="write each image's name, class, bits/dim and PNG cost"
+    )
     add("--unconditional", action="store_true", help="give a class-conditional run the label any")
     add("--prove", type=int, metavar="N", help="also compress the first N images, and restore them from the bytes")
     add("--upscale-images", type=int, default=256, metavar="N", help="for PSNR, SSIM and consistency (default: 256)")
@@ -262,8 +282,9 @@ def parser() -> Parser:
     add("--out", type=local_path, required=True, metavar="FOLDER")
     add("--half", action="store_true", help="round the weights to float16, which halves their size")
 
-    add = command("plot", plot, "Plot learning curves against steps and time.", hosts=False).add_argument
-    add("runs", nargs="+", metavar="RUN")
+    add = command("plot", plot, "Plot runs' learning curves, or a sweep's means over seeds.", hosts=False).add_argument
+    add("runs", nargs="+", metavar="RUN", help="or one sweep's folder")
+    add("--against", metavar="KEY", help="for a sweep's scores: a setting, compute, seconds, steps or parameters")
     add("--out", type=figure_path, required=True, metavar="FILE.png", help="or .pdf or .svg")
 
     add = on_a_run("human-test", human_test, "Write a web page that asks which picture is real.", hosts=False)

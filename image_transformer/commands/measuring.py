@@ -1,19 +1,58 @@
-"""The command that measures sample quality."""
+"""The commands that measure a run: its likelihood, and the quality of its samples."""
 
 import json
 from argparse import Namespace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from image_transformer import hosts
 from image_transformer.cascade import Cascade, load, write_config
 from image_transformer.commands.outputs import require_harmless
 from image_transformer.config import CascadeConfig, read_config
-from image_transformer.evaluation import sample_quality
+from image_transformer.evaluation import sample_quality, scores
+from image_transformer.files import write_whole
 from image_transformer.messages import require, say, show
 from image_transformer.pictures import SHEETS, Beside, save_images
 from image_transformer.run import is_shipped
+from image_transformer.tables import as_csv
+from image_transformer.workflows.results import RESULTS, evaluate_winner, is_sweep
+
+OPTIONS = ("data", "split", "limit", "batch_size", "upscale_images", "temperature", "unconditional", "native")
+
+
+def evaluate(args: Namespace) -> None:
+    options = {name: getattr(args, name) for name in OPTIONS}
+    if is_sweep(args.run):
+        alone = args.per_image or args.maps or args.prove is not None or args.checkpoint != "best"
+        require(not alone, f"--per-image, --maps, --prove and --checkpoint take one run, and {args.run} is a sweep.")
+        winner = evaluate_winner(args.run, **options)
+        show(json.dumps(asdict(winner) | {"scores": [*map(fields_of, winner.scores)]}) if args.json else winner)
+        return
+    run = load(args.run, checkpoint=args.checkpoint)
+    if args.maps:
+        require_harmless(args.maps, [run.folder], [args.data], "--maps")
+    if path := args.per_image:
+        require(path.suffix.lower() == ".csv" and not path.is_dir(), f"--per-image takes a .csv file, not {path}.")
+        require(path.name != RESULTS or not is_sweep(path.parent), f"{path} is a sweep's table. Choose another file.")
+        require_harmless(path, [run.folder], [args.data], "--per-image")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    score = scores.evaluate(run, **options, prove_images=args.prove, maps=args.maps, per_image=bool(path))
+    show(json.dumps(fields_of(score)) if args.json else score)
+    if (table := score.per_image) and hosts.is_first():
+        rows = zip(range(score.images), *(column.tolist() for column in table.values()), strict=True)
+        write_whole(path, as_csv(["number", *table], rows))
+        say(f"Wrote {path}.")
+    require(not score.proof or score.proof.proof_holds, "The proof fails, so this model's scores cannot be trusted.")
+
+
+def fields_of(score: scores.Score) -> dict[str, Any]:
+    fields = asdict(replace(score, per_image=None))
+    more = (fields.pop("proof") or {}) | (fields.pop("native") or {})
+    del fields["per_image"]
+    return fields | more
 
 
 def quality(args: Namespace) -> None:

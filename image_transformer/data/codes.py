@@ -1,6 +1,7 @@
 """Grids of a tokeniser's codes, which are checked and copied but never resized or rescaled."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import BinaryIO
 
@@ -39,4 +40,5 @@ def prepare_codes(source: Source, shape: ImageShape, alphabet: Alphabet) -> Spli
     records = np.memmap(cached(source.name, source.stamp, f"{alphabet} at {shape}", write), record, "r")
     count, hashes, labels = len(records), np.array(records["hash"]), np.array(records["label"])
     regions, aliases = np.zeros(count, np.uint8), np.empty((count, 0), np.uint64)
-    return Split(records["grid"], np.arange(count), hashes, labels, regions, aliases, source.classes, alphabet=alphabet)
+    split = Split(records["grid"], np.arange(count), hashes, labels, regions, aliases, source.classes)
+    return replace(split, alphabet=alphabet, origin=(source, None))

@@ -229,6 +229,20 @@ def whole_pictures(source: Source, recipe: Recipe, rows: np.ndarray | None = Non
     return ((item.name, with_channels(pixels_of(item)(recipe.levels), recipe.shape[2])) for item in items)
 
 
+def identify(split: Split) -> list[tuple[str, str | None]]:
+    """The name and the class of each image, or of the picture that each patch is from."""
+    (source, recipe), rows = split.origin, split.rows
+    if split.patches:  # the patches lie in the pictures' order, and copies of a picture have equally many
+        pictures = prepare(source, replace(recipe, shape=(0, 0, recipe.shape[2]), fit="index")).hashes
+        _, which, copies = np.unique(pictures, return_inverse=True, return_counts=True)
+        patches = np.unique(prepare(source, recipe).hashes, return_counts=True)[1] // copies
+        rows = patches[which].cumsum().searchsorted(rows, "right")
+    wanted, places = np.unique(rows, return_inverse=True)
+    classes = (*source.classes, None)
+    found = [(item.name, classes[item.label]) for item in compress(source.items(), np.bincount(wanted).tolist())]
+    return [found[place] for place in places]
+
+
 def prepare(source: Source, recipe: Recipe) -> Split:
     """Arrays that already have the right form are not copied."""
     if source.arrays and source.arrays[0].shape[1:] == recipe.shape and not recipe.levels and recipe.fit != "celeba":

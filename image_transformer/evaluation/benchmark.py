@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -51,11 +50,7 @@ def start_process(plugins: Sequence[str]) -> None:
 
 def describe_machine(precision: str) -> tuple[str, str, float]:
     """The platform, the devices, and the operations per second that they reach in large matrix products."""
-    side, count = 1024 if devices.platform() == "cpu" else 8192, jax.local_device_count()
-    random = np.random.default_rng(0).standard_normal((count, side, side), np.float32)
-    matrices, multiply = devices.from_hosts(random.astype(devices.compute_dtype(precision))), jax.jit(jnp.matmul)
-    fastest = min(timed(lambda: multiply(matrices, matrices).block_until_ready()) for _ in range(50))
-    return devices.platform(), devices.describe(), 2 * count * side**3 / fastest
+    return devices.platform(), devices.describe(), devices.matmul_rate(precision, tries=50)
 
 
 def measure(config: Config, job: str, count: int, seconds: float) -> tuple[dict[str, Any], float]:

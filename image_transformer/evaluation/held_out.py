@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from image_transformer.cascade import Cascade
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.folders import is_array, is_tfds
 from image_transformer.data.loading import FEW_PICTURES, open_dataset
+from image_transformer.data.preparing import identify
 from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLIT_NAMES, SPLITS, as_text
 from image_transformer.messages import UserError, require, say
@@ -30,6 +32,12 @@ class HeldOut(NamedTuple):
     def reshrunk(self, factors: tuple[int, ...] | None) -> "HeldOut":
         """The same pictures, at the size of another stage of a cascade."""
         return self._replace(images=replace(self.images, factors=factors or ()))
+
+    def identities(self) -> tuple[list[str], list[str | None]]:
+        """Each image's name, which starts inside the data's folder, and its class."""
+        folder = Path(self.source) if Path(self.source).is_dir() else Path(self.source).parent
+        found = identify(self.images)
+        return [as_text(name).replace(f"{folder}{os.sep}", "", 1) for name, _ in found], [own for _, own in found]
 
 
 def held_out(
@@ -164,16 +172,22 @@ def examples(run: Run | Cascade, count: int, data: str | Path | None = None, spl
 
 
 def nearest_training_images(
-    run: Run | Cascade, images: np.ndarray, count: int = 3, data: str | Path | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """This finds each image's nearest, [N, count, H, W, C], and their RMS distances in grey levels, [N, count]."""
+    run: Run | Cascade, images: np.ndarray, count: int = 3, data: str | Path | None = None, names: bool = False
+) -> tuple[np.ndarray, ...]:
+    """This finds each image's nearest, [N, count, H, W, C], and their RMS distances in grey levels, [N, count].
+
+    With `names`, a third array has their names, [N, count].
+    """
     require(count >= 1, f"The number of neighbours must be at least 1, not {count}.")
     run.alphabet.require_pictures("A distance in grey levels")
-    training = pick_images(run, data, "train").images
+    training = (chosen := pick_images(run, data, "train")).images
     if not training.among(run.folder.training_hashes()).any():
         say(f"The run was not trained on {data}, so its nearest images say nothing about copying.")
     places, distances = nearest_among(training, run.checked(images), count)
-    return training[places]["images"], distances * run.alphabet.spacing
+    found = training[places]["images"], distances * run.alphabet.spacing
+    if not names:
+        return found
+    return *found, np.reshape(chosen._replace(images=training.subset(places.ravel())).identities()[0], places.shape)
 
 
 def nearest_among(others: Split, images: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -31,8 +31,8 @@ class Files:
         return f"PNG takes {self.png_bits_per_dim:.4f}{webp}, headers included."
 
 
-def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray, Files]:
-    """Each picture's bits/dim. One picture is held at a time."""
+def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray, np.ndarray, Files]:
+    """Each picture's bits/dim, and its PNG's. One picture is held at a time."""
     if maps:
         require(is_free(maps), f"{maps} is in the way. The maps need a new or empty folder.")
         maps.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def native_bits(run: Run, images: Split, maps: Path | None) -> tuple[np.ndarray,
                     bits_map(bits).save(partial)
             bar.update()
     each, png, webp = np.transpose(rows)
-    return each, Files(float(png.mean()), None if np.isnan(webp).any() else float(webp.mean()))
+    return each, png, Files(float(png.mean()), None if np.isnan(webp).any() else float(webp.mean()))
 
 
 def in_files(images: np.ndarray) -> tuple[float, float]:

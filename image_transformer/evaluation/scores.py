@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import cast
 
@@ -18,7 +18,7 @@ from image_transformer.evaluation.checks import Proof, prove
 from image_transformer.evaluation.held_out import HeldOut, held_out
 from image_transformer.evaluation.native import Files, native_bits
 from image_transformer.messages import counted, require, require_library, with_progress
-from image_transformer.pictures import Beside, to_picture
+from image_transformer.pictures import Beside, file_bits_per_dim, to_picture
 from image_transformer.run import Run
 from image_transformer.settings import settings_of
 from image_transformer.training.batches import Arrays
@@ -99,6 +99,7 @@ class Score:
     stages: tuple[StageScore, ...] = ()
     nats_per_image: float | None = None  # pictures of mixed sizes have none
     native: Files | None = None  # for whole pictures at their own sizes
+    per_image: dict[str, np.ndarray] | None = field(default=None, repr=False, compare=False)  # a table, by column
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.4f}"
@@ -129,6 +130,7 @@ def evaluate(
     prove_images: int | None = None,
     native: bool = False,
     maps: str | Path | None = None,
+    per_image: bool = False,
 ) -> Score:
     """Measure exact bits/dim on a split, or on its first `limit` images.
 
@@ -137,14 +139,17 @@ def evaluate(
     A cascade gives each stage's bits, and their sum, which is an upper bound.
     A super-resolution run also upscales some images at `temperature`. The first `prove_images` are also compressed.
     `native` scores each picture whole, at its own size, and can write a map of its bits into the folder `maps`.
+    `per_image` fills that field of the result with the columns name, class, bits_per_dim and png_bits_per_dim.
     """
     require(native or not maps, "--maps goes with --native.")
     if native:
         require(not run.tie, run.tied())
         require(not prove_images and not batch_size, "--native takes neither --prove nor --batch-size.")
         chosen = held_out(run, data, split, limit, unconditional, whole=True)
-        each, files = native_bits(cast(Run, run), chosen.images, Path(maps) if maps else None)
-        return replace(summary(run, chosen, each), native=files)
+        each, png, files = native_bits(cast(Run, run), chosen.images, Path(maps) if maps else None)
+        return replace(
+            summary(run, chosen, each), native=files, per_image=table(chosen, each, png) if per_image else None
+        )
     require(upscale_images >= 0, f"The number of images to upscale cannot be {upscale_images}.")
     require(prove_images is None or prove_images >= 1, f"--prove needs at least 1 image, not {prove_images}.")
     upscales = "sources" in run.conditioners and upscale_images
@@ -153,7 +158,7 @@ def evaluate(
     if prove_images:
         require_library("constriction", "constriction", "--prove")
     chosen = held_out(run, data, split, limit, unconditional)
-    result, images = score(run, chosen, batch_size), chosen.images
+    result, images = score(run, chosen, batch_size, per_image), chosen.images
     if upscales and isinstance(run, Run):
         result = replace(result, upscaling=upscaling(run, images.spread(upscale_images)[:], temperature))
     if prove_images:
@@ -162,7 +167,7 @@ def evaluate(
     return result
 
 
-def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) -> Score:
+def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None, per_image: bool = False) -> Score:
     if isinstance(run, Cascade):
         owns = [bits_of_each(own, chosen.reshrunk(own.config.data.shrink).images, batch_size) for own in run.stages]
         shares = [math.prod(own.image_shape) / math.prod(run.image_shape) for own in run.stages]
@@ -171,7 +176,20 @@ def score(run: Run | Cascade, chosen: HeldOut, batch_size: int | None = None) ->
     else:
         each, stages = bits_of_each(run, chosen.images, batch_size), ()
     nats = float(each.mean()) * math.prod(run.image_shape) * math.log(2)
-    return replace(summary(run, chosen, each), bound=bool(stages), stages=stages, nats_per_image=nats)
+    rows = table(chosen, each, png_bits_of_each(chosen.images)) if per_image else None
+    return replace(summary(run, chosen, each), bound=bool(stages), stages=stages, nats_per_image=nats, per_image=rows)
+
+
+def table(chosen: HeldOut, each: np.ndarray, png: np.ndarray) -> dict[str, np.ndarray]:
+    names, classes = (np.array(column, object) for column in chosen.identities())
+    return {"name": names, "class": classes, "bits_per_dim": each, "png_bits_per_dim": png}
+
+
+def png_bits_of_each(images: Split) -> np.ndarray:
+    """Codes make no picture, and so have none."""
+    if images.alphabet.tokens:
+        return np.full(len(images), None)
+    return np.array([file_bits_per_dim(images[n : n + 1]["images"], "png") for n in range(len(images))])
 
 
 def summary(run: Run | Cascade, chosen: HeldOut, each: np.ndarray) -> Score:
@@ -215,8 +233,12 @@ class Comparison:
     runs: dict[str, Run]
     each: dict[str, np.ndarray]  # every image's bits/dim, by run
     given: dict[str, str | None]  # what each run was told of an image
-    hashes: np.ndarray  # of the images
-    counted: str  # such as "40 patches"
+    scored: HeldOut
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The images' names, in the order of `each`."""
+        return self.scored.identities()[0]
 
     def table(self, style: str = "simple") -> str:
         settings = {name: settings_of(run.config) for name, run in self.runs.items()}
@@ -232,7 +254,7 @@ class Comparison:
             gap = "" if name == ranked[0] else "+" + self.with_error(each - self.each[ranked[0]])
             values = (str(settings[name].get(key, "")) for key in differing)
             rows.append([title, self.with_error(each), gap, f"{run.step:,}", *values])
-        headings = ["Run", f"Bits/dim on {self.counted}", "Paired difference", "Step", *differing]
+        headings = ["Run", f"Bits/dim on {self.scored.images.counted()}", "Paired difference", "Step", *differing]
         return tabulate(rows, headings, style, disable_numparse=True)
 
     def __repr__(self) -> str:
@@ -242,7 +264,7 @@ class Comparison:
         return str(self.table("html"))
 
     def with_error(self, each: np.ndarray) -> str:
-        error = standard_error(each, self.hashes)
+        error = standard_error(each, self.scored.images.hashes)
         return f"{each.mean():.4f}" + ("" if error is None else f" ± {error:.4f}")
 
 
@@ -253,7 +275,8 @@ def compare(
     require(runs, "There are no runs to compare.")
     require(all(isinstance(run, Run) for run in runs.values()), "A cascade's score is only a bound. Compare stages.")
     require(limit is None or limit >= 1, f"The limit must be at least 1, not {limit}.")
-    picked = {name: held_out(run, data, split).images for name, run in runs.items()}
+    chosen = {name: held_out(run, data, split) for name, run in runs.items()}
+    picked = {name: own.images for name, own in chosen.items()}
     shared = reduce(np.intersect1d, [own.identities for own in picked.values()])  # each leaves out what it has seen
     picked = {name: own.subset(np.isin(own.identities, shared)).subset(slice(limit)) for name, own in picked.items()}
     (first, images), *others = picked.items()
@@ -266,4 +289,4 @@ def compare(
         )
     each = {name: bits_of_each(run, picked[name]) for name, run in runs.items()}
     given = {name: given_to(run, picked[name]) for name, run in runs.items()}
-    return Comparison(dict(runs), each, given, images.hashes, images.counted())
+    return Comparison(dict(runs), each, given, chosen[first]._replace(images=images))

@@ -56,7 +56,8 @@ def cached_attention(queries: Queries, keys: Array, values: Array, mask: Array, 
         return kernels.heads_first_attention(queries[:, :, None], keys, values, mask[:, None])[:, :, 0]
     fits = keys.shape == values.shape and keys.shape[-1] % 8 == 0 and len(keys) <= kernels.LARGEST_CUDNN_BATCH
     if fits and bias is None and kernel_name(queries.dtype, keys.shape[-1], values.shape[-1]) == "cuDNN":
-        return kernels.cudnn_cached_attention(queries, keys, values, mask)
+        # For one image, XLA's own fusions took a seventh less time than cuDNN on an H200.
+        return kernels.cudnn_cached_attention(queries, keys, values, mask, "cudnn" if len(queries) > 1 else "xla")
     return kernels.heads_first_attention(queries, keys, values, mask, bias)
 
 

@@ -5,8 +5,9 @@ import math
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,11 +19,12 @@ import numpy as np
 from jax import Array
 
 from image_transformer import devices, hosts
-from image_transformer.files import in_a_bucket
+from image_transformer.files import in_a_bucket, replacing
 from image_transformer.messages import UserError
 from image_transformer.training.migrations import FORMAT_VERSION, upgraded_notes, upgraded_state
 
 Notes = dict[str, Any]  # whatever else resuming needs, as JSON
+WHOLE = "commit_success.txt"  # Orbax's mark
 
 
 def sum_of_words(tree: Any, numpy: Any = jnp) -> Array:
@@ -67,6 +69,20 @@ def merged(item: Path) -> Iterator[Path]:
         yield Path(links)
 
 
+def copy_tree(source: Path, target: Path) -> None:
+    """Unlike shutil's, this works in a bucket, where the mark of a whole checkpoint must come last."""
+    if not source.is_dir():
+        target.write_bytes(source.read_bytes())
+        return
+    target.mkdir(exist_ok=True)
+    for path in sorted(source.iterdir(), key=lambda path: path.name == WHOLE):
+        copy_tree(path, target / path.name)
+
+
+def remove_tree(directory: Path) -> None:
+    getattr(directory, "rmtree", partial(shutil.rmtree, directory))()  # a bucket's paths have their own
+
+
 class Checkpoints:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -76,19 +92,35 @@ class Checkpoints:
         paths = self.directory.iterdir() if self.directory.exists() else ()
         # Orbax names a local checkpoint by its number only once it is whole. In a bucket it leaves a mark.
         numbered = (path for path in paths if path.name.isdecimal())
-        return sorted(int(p.name) for p in numbered if not in_a_bucket(p) or (p / "commit_success.txt").exists())
+        return sorted(int(p.name) for p in numbered if not in_a_bucket(p) or (p / WHOLE).exists())
 
     def notes(self, step: int) -> Notes:
         with self.reading(step) as path:
             return upgraded_notes(json.loads((path / "notes" / "metadata").read_bytes()))
 
-    def scores(self) -> dict[int, float]:
-        """The validation scores of the checkpoints that have one."""
-        scores = {}
+    def noted(self, key: str) -> dict[int, Any]:
+        """One of the notes, by step, of the checkpoints that have it."""
+        found = {}
         for step in self.steps():
             with suppress(UserError, KeyError):  # a damaged checkpoint must not hide the others
-                scores[step] = self.notes(step)["validation"]
-        return scores
+                found[step] = self.notes(step)[key]
+        return found
+
+    def scores(self) -> dict[int, float]:
+        return self.noted("validation")
+
+    def copy(self, step: int, other: "Checkpoints") -> None:
+        other.directory.mkdir(parents=True, exist_ok=True)
+        target = other.directory / str(step)
+        with nullcontext(target) if in_a_bucket(target) else replacing(target) as partial:
+            copy_tree(self.directory / str(step), partial)
+
+    def remove(self, step: int) -> None:
+        """It stops being a checkpoint before it loses any file."""
+        path = self.directory / str(step)
+        if in_a_bucket(path):
+            (path / WHOLE).unlink()
+        remove_tree(path if in_a_bucket(path) else path.rename(path.with_name(f".{uuid.uuid4().hex}")))
 
     def restore(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
         """The items of `like`, with its structure, shapes and shardings, whatever devices and release wrote them."""
@@ -128,8 +160,15 @@ class Checkpoints:
             ) from error
 
 
+class KeptSteps(set[int]):
+    """Orbax's own policy for chosen steps cannot take more of them later."""
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step in self for checkpoint in checkpoints]
+
+
 class CheckpointWriter:
-    """Orbax keeps the best checkpoint and the last two. Older ones go only once a new one is whole."""
+    """Orbax keeps the best checkpoint, the last two, and those noted as "kept". Others go once a new one is whole."""
 
     def __init__(self, directory: Path, items: Iterable[str]) -> None:
         import orbax.checkpoint as ocp
@@ -140,7 +179,8 @@ class CheckpointWriter:
         self.directory, policies = directory, ocp.checkpoint_managers
         # Orbax also keeps checkpoints without its metrics, which are those of an earlier format.
         best = policies.BestN(get_metric_fn=score, reverse=True, n=1)
-        kept = policies.AnyPreservationPolicy([policies.LatestN(2), best])
+        self.kept = KeptSteps(Checkpoints(directory).noted("kept"))
+        kept = policies.AnyPreservationPolicy([policies.LatestN(2), best, self.kept])
         options = ocp.CheckpointManagerOptions(preservation_policy=kept, best_fn=score, cleanup_tmp_directories=True)
         # Orbax would have each device write a slice of every copied array, and compile a program for each shape.
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
@@ -156,6 +196,8 @@ class CheckpointWriter:
         """This returns once the arrays are copied; the files are written in the background."""
         import orbax.checkpoint as ocp
 
+        if "kept" in notes:
+            self.kept.add(step)
         metrics = {} if validation is None else {"validation": validation}
         checksums = {name: checksum(item) for name, item in state.items()}
         stored = ocp.args.JsonSave(notes | metrics | {"checksums": checksums, "format_version": FORMAT_VERSION})
@@ -184,7 +226,7 @@ def prove_storage(directory: Path, state: dict[str, Any]) -> None:
 
     def remove() -> None:
         if hosts.is_first() and directory.exists():
-            getattr(directory, "rmtree", partial(shutil.rmtree, directory))()  # a bucket's paths have their own
+            remove_tree(directory)
 
     with hosts.together():
         remove()  # what a kill left

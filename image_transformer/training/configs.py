@@ -29,6 +29,9 @@ class TrainConfig(Table):
     stop_early: bool | None = None  # on overfitting; unless set, in image runs that fine-tune or are given minutes
     validation_images: Count = 256  # at most
     checkpoint_minutes: NonNegative = 1.0
+    keep_every: Count | None = None  # steps between the checkpoints that are kept for good
+    log_every: Count | None = None  # steps; unless set, a hundredth of the run, or fewer if that takes long
+    sample_every: Annotated[int, Range(0)] | None = None  # steps, or 0 for never; unless set, as time allows
 
     def check(self) -> None:
         require(self.minutes > 0, f"train.minutes must be above 0, not {self.minutes}.")

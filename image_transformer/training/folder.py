@@ -1,23 +1,19 @@
 """A run's folder: its record, its resolved config, and the right to write to it."""
 
-import errno
 import hashlib
 import io
 import json
+import math
 import os
 import platform
-import threading
-import time
-import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, NoReturn
 
-import filelock
 import jax
 import numpy as np
 
@@ -28,20 +24,25 @@ from image_transformer.messages import UserError, counted, require, say
 from image_transformer.settings import AnyConfig, flatten, read_toml, settings_of, stated_keys, tables_of
 from image_transformer.training.checkpoints import Checkpoints, best_step
 from image_transformer.training.configs import layered
+from image_transformer.training.locks import lock
 from image_transformer.training.migrations import FORMAT_VERSION, added_since, upgraded_record
 from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.optimizers import decay_start, schedule
 from image_transformer.training.safetensors_file import WEIGHTS, ExportedWeights
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 TRAINED_ON, TRIAL = "training_hashes.npy", ".trial-checkpoint"
 STORED = {"run.json", "config.toml", "metrics.jsonl", TRAINED_ON, "checkpoints", "tensorboard", "subwords.model"}
-STORED |= {WEIGHTS}
+EARLIER, PROGRESS, TEST_SCORE = "earlier", "progress", "test_score.json"
+STORED |= {WEIGHTS, EARLIER, PROGRESS, TEST_SCORE}
+OF_THE_END = {"curve.png", "samples.png", "samples.npy", TEST_SCORE}  # these are out of date once a run goes on
 RECORD_TYPES = {"steps": int, "init_from": str, "stated": list, "data": dict, "factors": list}
-RECORD_TYPES |= {"data.image_shape": list, "data.classes": list}
+RECORD_TYPES |= {"data.image_shape": list, "data.classes": list, "diverged": float, "flops_per_example": float}
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the metadata.
 PLACES = {"data.source", "data.data_dir"}
 MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
-MEANS |= {"train.checkpoint_minutes"}
+MEANS |= {"train.checkpoint_minutes", "train.log_every", "train.sample_every", "train.keep_every"}
+LENGTH = {"train.steps", "train.minutes"}  # which may grow
 
 
 def wrongly_typed(record: dict[str, Any]) -> list[str]:
@@ -159,6 +160,18 @@ class RunFolder:
         np.save(stored := io.BytesIO(), hashes)
         write_whole(self.path / TRAINED_ON, stored.getvalue())
 
+    @property
+    def best_score(self) -> float:
+        return min(self.checkpoints.scores().values(), default=math.inf)
+
+    def holding(self, choice: str | int = "best") -> "RunFolder":
+        """The folder that has this checkpoint: the run's own, or its copy from before it was made longer."""
+        copies = map(RunFolder, sorted(above.iterdir())) if (above := self.path / EARLIER).is_dir() else ()
+        folders = [self, *(copy for copy in copies if copy.record_file.is_file())]
+        if choice == "best" and folders[1:]:
+            return min(folders, key=lambda folder: folder.best_score)
+        return next((folder for folder in folders if str(choice) in map(str, folder.checkpoints.steps())), self)
+
     def choose_checkpoint(self, choice: str | int = "best") -> tuple[int, str]:
         """The step of "best", "latest" or a number, and what to call it. Before any validation, the latest is best."""
         steps = self.checkpoints.steps()
@@ -211,7 +224,7 @@ class RunFolder:
         require(not self.is_cascade, f"{self.path} holds a cascade, not this run. Use a new --out.")
         require(empty or "exported" not in self.record, f"{self.path} holds an export, not this run. Use a new --out.")
         # Other files are replaced whole, which does not follow a link.
-        for name in () if in_a_bucket(self.path) else (".lock", TRIAL, "checkpoints", "tensorboard"):
+        for name in () if in_a_bucket(self.path) else (".lock", TRIAL, "checkpoints", "tensorboard", EARLIER, PROGRESS):
             for path in chain([self.path / name], (self.path / name).rglob("*")):
                 require(
                     not path.is_symlink(),
@@ -226,8 +239,11 @@ class RunFolder:
             storable = not isinstance(value, str) or value == value.encode(errors="replace").decode()
             require(storable, f"{key}, {value!a}, is not UTF-8, so no run can store it. Rename the folder.")
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
-            changed = self.differences(config, metadata)
+            longer = self.longer_length(config)
+            changed = self.differences(config, metadata, LENGTH if longer else set())
             require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.")
+            if longer:
+                self.continuing_point(config)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
         forgotten = parent and "init_from" not in metadata
         require(not forgotten, f"{self.path} was to start from {parent}. Give that --init-from, or a new --out.")
@@ -241,11 +257,63 @@ class RunFolder:
             self.write_hashes(hashes)
             for name, content in files.items():
                 write_whole(self.path / name, content)
+        if longer := self.longer_length(config):
+            self.make_way(config, longer)
         write_whole(self.config_file, tomli_w.dumps(tables_of(config)))
+        if longer:
+            self.write_record(self.record | {"steps": longer})
+        if "diverged" in (record := self.record):  # a sweep's note, of an earlier attempt
+            self.write_record({key: value for key, value in record.items() if key != "diverged"})
         if resuming and self.record["format_version"] < FORMAT_VERSION:
             self.write_record(upgraded_record(self.record))
 
-    def differences(self, config: Any, metadata: dict[str, Any]) -> list[str]:
+    def longer_length(self, config: Any) -> int | None:
+        """The steps that a config asks for, if those are more than the run's. More minutes add steps in proportion."""
+        if not self.checkpoints.steps():
+            return None
+        steps, before, now = self.record["steps"], self.read_config(type(config)()).train, config.train
+        wanted = now.steps or (steps if before.steps else math.ceil(steps * (now.minutes / before.minutes)))
+        require(wanted < 2**31, f"{now.minutes:g} minutes would be more steps than a run can take.")
+        return wanted if wanted > steps else None
+
+    def continuing_point(self, config: Any) -> int:
+        """The step of the checkpoint from which a longer run goes on."""
+        steps, cure = self.checkpoints.steps(), f"Use --init-from {self.path} with a new --out."
+        stopped = "stopped" in self.checkpoints.notes(steps[-1])
+        require(not stopped, f"{self.path} stopped early because it overfits, so it takes no more steps. {cure}")
+        held = [step for step in steps if step <= (decay_start(config.optimizer, self.record["steps"]) or step)]
+        require(held, f"{self.path} has lost the checkpoint from before its learning rate decayed. {cure}")
+        return held[-1]
+
+    def make_way(self, config: Any, total: int) -> None:
+        """Keep the result so far as a run of its own, and drop the checkpoints that a longer run does not pass.
+
+        If this is interrupted, doing it again loses nothing.
+        """
+        steps, start, before = self.checkpoints.steps(), self.continuing_point(config), self.record["steps"]
+        say(f"{self.path} grows from {before:,} steps to {total:,}.")
+        dropped = [step for step in steps if step > start]
+        if dropped or self.finished:
+            copy = RunFolder(self.path / EARLIER / f"{before}-steps")
+            for step in {self.choose_checkpoint()[0], steps[-1], *dropped} - {*copy.checkpoints.steps()}:
+                self.checkpoints.copy(step, copy.checkpoints)
+            for name in (*sorted((STORED | OF_THE_END) - {"run.json"}), "run.json"):  # which makes it a run
+                if (self.path / name).exists() and not (self.path / name).is_dir():
+                    write_whole(copy.path / name, (self.path / name).read_bytes())
+            say(f"Its result so far stays in {copy.path}.")
+        for name in OF_THE_END:
+            (self.path / name).unlink(missing_ok=True)
+        for step in dropped[::-1]:
+            self.checkpoints.remove(step)
+        was, now = (schedule(config.optimizer, start, length, np) for length in (before, total))
+        if config.optimizer.schedule == "linear" and now > was:
+            say(
+                f"The linear schedule's rate had fallen to {was:.0%} of its peak, and now goes back up to {now:.0%}. "
+                f"So the result is not that of {total:,} steps from the start, as it would be with "
+                'optimizer.schedule = "wsd".'
+            )
+
+    def differences(self, config: Any, metadata: dict[str, Any], ignored: Set[str] = frozenset()) -> list[str]:
         """What keeps the stored run from resuming as this one, in words."""
         record = self.record
         stored = tables_of(self.read_config(type(config)()))
@@ -253,58 +321,9 @@ class RunFolder:
         now = dict(flatten(tables_of(config))) | dict(flatten(metadata))
         return [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
-            for key in sorted((before.keys() | now.keys()) - PLACES - MEANS)
+            for key in sorted((before.keys() | now.keys()) - PLACES - MEANS - ignored)
             if before.get(key) != now.get(key)
         ]
-
-
-HEARTBEAT_SECONDS = 5.0
-TAKEN = "Another process is training in {}. Stop it, or use another --out."
-
-
-def lock(folder: Path) -> AbstractContextManager[object]:
-    """The right to write to a run's folder, which ends with its holder however that dies."""
-    if in_a_bucket(folder):
-        return lease(folder)
-    try:
-        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(TAKEN.format(folder)) from error
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        raise UserError(
-            f"The file system of {folder} has no file locks, which keep two runs out of one folder. "
-            "Use an --out on another one, or mount it with locks."
-        ) from error
-
-
-@contextmanager
-def lease(folder: Path) -> Iterator[None]:
-    """A bucket has no locks, so the holder keeps changing a file. One that has stopped changing is free."""
-    path, released = folder / ".lease", threading.Event()
-
-    def require_unchanged(text: str, beats: int) -> None:
-        time.sleep(beats * HEARTBEAT_SECONDS)
-        require(path.read_text() == text, TAKEN.format(folder))
-
-    def beat() -> None:
-        while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(Exception):  # a missed beat must not end the beating
-                path.write_text(uuid.uuid4().hex)
-
-    if path.exists():
-        require_unchanged(path.read_text(), beats=3)
-    path.write_text(own := uuid.uuid4().hex)
-    require_unchanged(own, beats=1)  # of two that start together, the last to write wins
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
-    try:
-        yield
-    finally:
-        released.set()
-        heart.join()
-        path.unlink()
 
 
 def note_data(run: Path, source: str) -> None:

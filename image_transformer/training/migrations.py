@@ -4,6 +4,7 @@ Format 2 changed only the rules for reading data. In format 3 parts own their se
 Format 4 adds cascades and exports, format 5 a setting and fresh patches, and format 6 alphabets.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,8 @@ def upgraded_notes(notes: dict[str, Any]) -> dict[str, Any]:
     if means := notes.pop("tally", None):
         total, extra = means.pop("total"), means.pop("extra_loss", 0)
         notes["running_means"] = means | {"sums": {"metric": total, "loss": total + extra}}
+    if (means := notes.get("running_means")) and means["count"]:  # it may have steps whose gradients were not measured
+        means["sums"].setdefault("gradient_norm", math.nan)
     return notes
 
 

@@ -1,12 +1,14 @@
 """What is watched as a run trains: running means, metrics files, validation steps, early stopping and signals."""
 
+import io
 import json
 import math
 import signal
 import threading
 import time
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -14,12 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from jax import Array
+from PIL import Image
 
 from image_transformer import hosts
 from image_transformer.files import naming, write_whole
 from image_transformer.messages import Diverged, UserError, require
 
 Row = dict[str, float]
+Callback = Callable[[Row], object]
+GRADIENT_NORM = "gradient_norm"  # before clipping
 
 
 def read_metrics(folder: Path) -> list[Row]:
@@ -41,14 +46,15 @@ def has_tensorboard() -> bool:
 
 
 class MetricsWriter:
-    """Only the first host writes."""
+    """Only the first host writes, and calls any callback."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, callback: Callback | None = None) -> None:
         """Rows after `step`, where training resumes, are dropped: they are about to be measured again."""
-        self.path, self.events = folder / "metrics.jsonl", None
-        self.rows = [row for row in read_metrics(folder) if row["step"] <= step] if hosts.is_first() else []
-        if hosts.is_first():
-            self.write_rows()
+        self.path, self.events, self.callback = folder / "metrics.jsonl", None, callback
+        self.failure: Exception | None = None  # of the callback, to be raised once the run is saved
+        rows = read_metrics(folder) if hosts.is_first() else []
+        self.lines = [json.dumps(row) + "\n" for row in rows if row["step"] <= step]
+        self.flush()
         if hosts.is_first() and has_tensorboard():
             from tensorboardX.event_file_writer import EventsWriter
 
@@ -58,10 +64,20 @@ class MetricsWriter:
             self.write_event(step=step + 1, session_log={"status": "START"})  # TensorBoard drops later rows too
 
     def add(self, step: int, row: Row) -> None:
-        self.rows.append({"step": step, **row})
-        if hosts.is_first():
-            self.write_rows()
-            self.write_event(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in row.items()]})
+        self.lines.append(json.dumps({"step": step, **row}) + "\n")
+        if time.perf_counter() >= self.next_flush:
+            self.flush()
+        self.write_event(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in row.items()]})
+        if self.callback and hosts.is_first() and not self.failure:
+            try:
+                self.callback({"step": step, **row})
+            except Exception as error:
+                self.failure = error
+
+    def add_image(self, step: int, png: bytes) -> None:
+        width, height = Image.open(io.BytesIO(png)).size
+        image = {"encoded_image_string": png, "height": height, "width": width, "colorspace": 3}
+        self.write_event(step=step, summary={"value": [{"tag": "samples", "image": image}]})
 
     def write_event(self, **fields: object) -> None:
         if self.events:
@@ -71,14 +87,18 @@ class MetricsWriter:
                 self.events.write_event(Event(wall_time=time.time(), **fields))
                 self.events.flush()
 
-    def write_rows(self) -> None:
-        # The file is short. Replacing it leaves no half line, and works in buckets, which cannot append.
-        write_whole(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
+    def flush(self) -> None:
+        """Replacing the file leaves no half line, and works in buckets. Rows in a rush are written together."""
+        start = time.perf_counter()
+        if hosts.is_first():
+            write_whole(self.path, "".join(self.lines))
+        self.next_flush = start + 100 * (time.perf_counter() - start)
 
     def close(self) -> None:
-        if self.events:
-            with suppress(OSError):  # each event was flushed, so any failure has been raised already
+        with suppress(OSError):  # each event was flushed, as were the rows of the last checkpoint
+            if self.events:
                 self.events.close()
+            self.flush()
 
 
 def require_finite(finite: object, what: str, step: int) -> None:
@@ -104,6 +124,14 @@ class RunningMeans:
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The block's time is not counted as training."""
+        self.read()
+        start = time.perf_counter()
+        yield
+        self.started += time.perf_counter() - start
+
     def restart_rate(self) -> None:
         self.since = self.step, self.seconds
 
@@ -125,10 +153,12 @@ class RunningMeans:
         means = {name: total / self.count for name, total in self.sums.items()}
         if means["loss"] == means["metric"]:
             del means["loss"]
+        norm = means.pop(GRADIENT_NORM, math.nan)
         rate = (self.step - self.since[0]) * batch_size / (self.seconds - self.since[1])
         self.sums, self.count = defaultdict(float), 0
         self.restart_rate()
-        return named("train", metric, means) | {"examples_per_s": rate, "seconds": self.seconds}
+        row = named("train", metric, means) | ({GRADIENT_NORM: norm} if math.isfinite(norm) else {})
+        return row | {"examples_per_s": rate, "seconds": self.seconds}
 
     def stored(self) -> dict[str, Any]:
         self.read()
@@ -154,6 +184,8 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 LOGGED_STEPS = 100
+LONGEST_GAP, SHORTEST_GAP, TIMED = 30, 10, 5  # seconds: between even rows, between those that replace them, and to tell
+ROUND_NUMBERS = [digit * 10**power for power in range(10) for digit in (1, 2, 5)]
 FEWEST_STEPS_APART = 5
 GROWTH = 0.2  # checks by epochs lie at least this share of the steps so far apart, so a long run has few
 MARGIN, PATIENCE = 0.005, 4  # a run stops after this many scores in a row that are this share worse than its best
@@ -171,12 +203,31 @@ def by_epochs(epoch: float, interval: float, last: int) -> set[int]:
     return steps
 
 
-def logged_steps(validated: set[int], validations: int, last: int) -> set[int]:
-    """About a hundred steps and the validated ones. None is so near a check by epochs that its mean is noise."""
-    count = validations * math.ceil(LOGGED_STEPS / validations)
-    even = evenly_spaced(count, last)
-    checks = validated - even
-    return validated | {step for step in even if all(abs(step - check) >= last / count / 2 for check in checks)}
+class RowSchedule:
+    """The steps that get a row: the validated ones, and about a hundred others, or one in `every` if that is set.
+
+    Checkpoints hold `every`, so a resumed run writes the same rows. None is so near a validation that a mean is noise.
+    """
+
+    def __init__(self, validated: set[int], validations: int, last: int, every: int | None) -> None:
+        count = validations * math.ceil(LOGGED_STEPS / validations)
+        self.validated, self.every = validated, every
+        self.even, self.gap = evenly_spaced(count, last), last / count
+        self.all_checks, self.epoch_checks = sorted(validated), sorted(validated - self.even)
+
+    def __contains__(self, step: int) -> bool:
+        planned = step % self.every == 0 if self.every else step in self.even
+        checks, reach = self.all_checks if self.every else self.epoch_checks, (self.every or self.gap) / 2
+        place = bisect_right(checks, step - reach)
+        return step in self.validated or (planned and all(check >= step + reach for check in checks[place : place + 1]))
+
+    def set_pace(self, means: RunningMeans) -> None:
+        """Where the even rows would be long in coming, a round number of steps takes their place."""
+        if not self.every and means.step:
+            means.read()
+            each = (seconds := float(hosts.largest(means.seconds))) / means.step
+            if seconds > TIMED and each * self.gap > LONGEST_GAP:
+                self.every = next(count for count in ROUND_NUMBERS if count * each >= SHORTEST_GAP)
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Muon(Adam, name="muon"):
 class OptimizerConfig(Table):
     section = "optimizer"
     kind: Annotated[str, Optimizer] = "muon"
-    schedule: Literal["inverse_sqrt", "linear"] = "linear"
+    schedule: Literal["inverse_sqrt", "linear", "wsd"] = "linear"
     learning_rate: NonNegative = 1.5e-2  # at the peak of the schedule
     warmup_steps: Count = 100
     weight_decay: NonNegative = 0.02  # on the hidden matrices
@@ -55,12 +55,24 @@ class OptimizerConfig(Table):
     average_decay: Fraction = 0.0  # above 0, an exponential moving average (EMA) of the weights is scored and sampled
 
 
-def schedule(config: OptimizerConfig, count: ArrayLike, total_steps: ArrayLike) -> Array:
+DECAY_PARTS = 5  # warmup-stable-decay (WSD) falls to zero over the last of this many parts of the run
+
+
+def schedule(config: OptimizerConfig, count: Any, total_steps: Any, numpy: Any = jnp) -> Any:
     """The share of the peak learning rate for the update that follows `count` earlier ones."""
     warmth = (count + 1) / config.warmup_steps
     if config.schedule == "inverse_sqrt":
-        return jnp.minimum(warmth, warmth**-0.5)
-    return jnp.minimum(warmth, 1) * jnp.clip((1 - count / total_steps) / 0.9, 0, 1)
+        return numpy.minimum(warmth, warmth**-0.5)
+    if config.schedule == "wsd":  # in whole numbers, so that runs of any length have the same rates before the decay
+        left = (total_steps - count) / numpy.maximum(total_steps // DECAY_PARTS, 1)
+    else:
+        left = (1 - count / total_steps) / 0.9
+    return numpy.minimum(warmth, 1) * numpy.clip(left, 0, 1)
+
+
+def decay_start(config: OptimizerConfig, total_steps: int) -> int | None:
+    """Under WSD, the last step that a run shares with every longer one."""
+    return total_steps - total_steps // DECAY_PARTS if config.schedule == "wsd" else None
 
 
 def is_hidden_matrix(params: Any) -> Any:
@@ -116,11 +128,14 @@ def stacked_muon() -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: inner.init(stacks_of(params)), update)
 
 
-def clip_by_global_norm(largest: float) -> optax.GradientTransformation:
+def global_norm(tree: Any) -> Array:
     """This is Optax's, with one sum for each shape and not for each array."""
+    return optax.tree.norm(stacks_of(tree))
 
+
+def clip_by_global_norm(largest: float) -> optax.GradientTransformation:
     def clip(gradients: Any, _: Any) -> Any:
-        scale = largest / jnp.maximum(optax.tree.norm(stacks_of(gradients)), largest)
+        scale = largest / jnp.maximum(global_norm(gradients), largest)
         return optax.tree.scale(scale, gradients)
 
     return optax.stateless(clip)

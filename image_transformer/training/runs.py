@@ -32,6 +32,9 @@ def restore(
 ) -> tuple[Any, Any, RunFolder, int, str]:
     """Read a checkpoint's weights into a model. The result is the arguments of `TrainedModel`, in order."""
     devices.use_cores()
+    if (holder := folder.holding(checkpoint)) is not folder:
+        say(f"That checkpoint of {folder.path} is from before it was made longer, in {holder.path}.")
+        folder, config = holder, holder.read_config(type(config)())
     graph, shapes = abstract_model(make_model)
     weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
     model = nnx.merge(graph, weights)

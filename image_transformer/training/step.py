@@ -15,7 +15,8 @@ from jax.stages import Compiled, Wrapped
 from image_transformer import devices, hosts
 from image_transformer.training.batches import Batch
 from image_transformer.training.configs import TrainConfig
-from image_transformer.training.optimizers import OptimizerConfig, make_optimizer
+from image_transformer.training.monitoring import GRADIENT_NORM
+from image_transformer.training.optimizers import OptimizerConfig, global_norm, make_optimizer
 from image_transformer.training.weights import State, Weights, precision_of
 
 
@@ -55,7 +56,7 @@ def placement(weights: Weights, train: TrainConfig, config: OptimizerConfig) -> 
     return jax.tree.map(lambda x: x.sharding, abstract_state(weights, train, config))
 
 
-Step = Wrapped  # (state, batch, the step's number, the total) -> (state, the means of `loss_and_metrics`)
+Step = Wrapped  # (state, batch, the step's number, the total) -> (state, the means of `loss_and_metrics`, and more)
 Means = dict[str, Array]
 MEMORY_SHARE = 2 / 3  # of the device's, for a step. The data may take a quarter, and validation some of the rest.
 
@@ -125,7 +126,7 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
             # A shorter memory early on lets the EMA forget the random start.
             decay = jnp.minimum(config.average_decay, number / (number + 9))
             updated["average"] = optax.incremental_update(updated["weights"], state["average"], 1 - decay)
-        return updated, means
+        return updated, means | {GRADIENT_NORM: global_norm(gradients)}
 
     # cuBLAS applies biases, ReLU and residual sums within its products, and needs no Triton kernels to be tried out.
     options = {"xla_gpu_enable_triton_gemm": False} if devices.platform() == "gpu" else None

@@ -19,10 +19,28 @@ from image_transformer.messages import counted, progress, say
 from image_transformer.training import monitoring
 from image_transformer.training.batches import Batch, Batches, Examples, in_batches
 from image_transformer.training.checkpoints import CheckpointWriter, Notes, checksum, prove_storage
-from image_transformer.training.folder import TRIAL, RunFolder
-from image_transformer.training.monitoring import EarlyStop, Row, RunningMeans, named, require_finite
+from image_transformer.training.folder import PROGRESS, TRIAL, RunFolder
+from image_transformer.training.monitoring import (
+    Callback,
+    EarlyStop,
+    Row,
+    RowSchedule,
+    RunningMeans,
+    named,
+    require_finite,
+)
+from image_transformer.training.optimizers import decay_start, schedule
+from image_transformer.training.previews import Preview, Previews
 from image_transformer.training.step import abstract_state, initial_state, loss_and_metrics, scored_item, step_that_fits
-from image_transformer.training.weights import State, Weights, describe, on_devices, split
+from image_transformer.training.weights import (
+    State,
+    Weights,
+    count_parameters,
+    describe,
+    on_devices,
+    precision_of,
+    split,
+)
 
 LEAST_SECONDS_SAVED = 30  # by an early stop
 LESS_MEMORY = (
@@ -49,14 +67,16 @@ class Job(NamedTuple):
     trained_on: np.ndarray = np.empty(0, np.uint64)  # the hash of every example that the weights will have seen
     files: Mapping[str, bytes] = {}  # to store in the folder
     check_epochs: bool = False  # a run of many epochs is validated at their ends too, so its best point is not missed
+    operations: float = 0  # the FLOPs of training on one example, from which its utilisation follows
+    preview: Preview | None = None
 
-    def fit(self, folder: RunFolder, profile: bool = False) -> None:
-        """Train in the folder, or resume there."""
+    def fit(self, folder: RunFolder, profile: bool = False, callback: Callback | None = None) -> None:
+        """Train in the folder, or resume there. `callback` is given each row of metrics."""
         with folder.claim(self.config, dict(self.metadata), self.trained_on, self.files):
             trainer = Trainer(self)
             if profile:
                 trainer.trace(folder.path / "tensorboard")
-            trainer.fit(folder)
+            trainer.fit(folder, callback)
 
 
 class Trainer:
@@ -68,7 +88,7 @@ class Trainer:
         self.initial_state = partial(initial_state, jax.device_get(weights), config, optimizer)
         self.abstract_state = abstract_state(weights, config, optimizer)
         self.batches = Batches(training, config.batch_size, config.seed)
-        self.graph, self.description = graph, describe(model)
+        self.job, self.graph = job, graph
         self.scores = on_devices(graph, validation_metrics)
 
     @cached_property
@@ -86,48 +106,55 @@ class Trainer:
         return -(-self.config.batch_size // self.fitted[1])
 
     @devices.if_memory_runs_out(LESS_MEMORY)
-    def fit(self, folder: RunFolder) -> None:
+    def fit(self, folder: RunFolder, callback: Callback | None = None) -> None:
         """Train to the end of the schedule or an early stop, from the folder's last checkpoint if it has one."""
         done = hosts.from_first(max(folder.checkpoints.steps(), default=-1) + 1) - 1
         if hosts.from_first(folder.finished):
             notes = folder.checkpoints.notes(done)
-            say(notes.get("stopped", f"{folder.path} has finished its {counted(done, 'step')}."))
+            finished = f"{folder.path} has finished its {counted(done, 'step')}. A larger --steps continues it."
+            say(notes.get("stopped", finished))
             return
         prove_storage(folder.absolute_path / TRIAL, self.initial_state())
         compile_seconds = self.compile()
         if done >= 0:
             say(f"Resuming from step {done:,}.")
             state = folder.checkpoints.restore(done, self.abstract_state)
-            self.loop(folder, state, folder.checkpoints.notes(done), folder.record["steps"])
+            self.loop(folder, state, folder.checkpoints.notes(done), folder.record["steps"], callback)
             return
         total = self.config.steps or self.plan().steps
         with hosts.together():
             if hosts.is_first():
                 planned = {"steps": total, "devices": devices.describe(), "compile_seconds": round(compile_seconds, 1)}
-                folder.write_record(folder.record | planned)
-        self.loop(folder, self.initial_state(), {}, total)
+                size = {"parameters": count_parameters(self.job.model), "flops_per_example": 1.0 * self.job.operations}
+                folder.write_record(folder.record | planned | {key: value for key, value in size.items() if value})
+        self.loop(folder, self.initial_state(), {}, total, callback)
 
     def validation_steps(self, total: int) -> set[int]:
         even = monitoring.evenly_spaced(count := self.config.validations, total)
         return even | monitoring.by_epochs(self.epoch, total / count, total) if self.check_epochs else even
 
-    def loop(self, folder: RunFolder, state: State, notes: Notes, total: int) -> None:
+    def loop(self, folder: RunFolder, state: State, notes: Notes, total: int, callback: Callback | None) -> None:
         """`notes` are those of the checkpoint that it resumes from, if any."""
         config, validated, fine_tuning = self.config, self.validation_steps(total), "init_from" in folder.record
-        logged = monitoring.logged_steps(validated, config.validations, total)
+        logged = RowSchedule(validated, config.validations, total, config.log_every or notes.get("log_every"))
         means, early = RunningMeans(**notes.get("running_means", {})), EarlyStop(**notes.get("early_stop", {}))
-        best = min(folder.checkpoints.scores().values(), default=math.inf)
+        best, preview = folder.best_score, self.job.preview
+        previews = preview and Previews(preview, folder.path / PROGRESS, config.sample_every, total, means)
+        peak_rate = self.job.operations and devices.matmul_rate(precision_of(self.job.model))
         with (
             monitoring.stop_requests() as stop,
             closing(CheckpointWriter(folder.checkpoints.directory, state)) as checkpoints,
-            closing(monitoring.MetricsWriter(folder.path, means.step if notes else -1)) as metrics,
+            closing(monitoring.MetricsWriter(folder.path, means.step if notes else -1, callback)) as metrics,
             progress("Training", total, "step", initial=means.step) as bar,
         ):
 
-            def save(score: float | None, **more: str) -> None:
-                notes = {"running_means": means.stored(), "early_stop": asdict(early), **more}
+            def save(score: float | None, **more: Any) -> None:
+                notes = {"running_means": means.stored(), "early_stop": asdict(early), "log_every": logged.every}
                 require_finite(all_finite(state), "A weight or its optimiser's state", means.step)
-                checkpoints.save(means.step, state, notes, score)
+                with hosts.together():
+                    metrics.flush()
+                kept = {"kept": True} if self.is_kept(means.step, total) else {}
+                checkpoints.save(means.step, state, notes | kept | more, score)
 
             means.start_clock()
             if fine_tuning and not notes:  # the starting weights are a candidate for the best
@@ -137,17 +164,21 @@ class Trainer:
                     metrics.add(0, named("validation", self.metric, first) | {"seconds": 0})
                 save(best)
                 means.restart_rate()
+            logged.set_pace(means)
             last_save, reason = time.perf_counter(), ""
             for step in range(means.step + 1, total + 1):
                 # Hosts differ in their signals and clocks, but must stop and save at the same step.
-                asked = hosts.largest([stop.is_set(), time.perf_counter() - last_save > 60 * config.checkpoint_minutes])
+                overdue = time.perf_counter() - last_save > 60 * config.checkpoint_minutes
+                asked = hosts.largest([stop.is_set() or metrics.failure is not None, overdue])
                 state, values = self.step(state, self.batches(step - 1), step - 1, total)
                 means.add(values)
                 (stopping, saving), score = np.asarray(asked), None
                 bar.update()
 
-                if step in logged:
-                    row = means.take_row(self.metric, config.batch_size)
+                if step in monitoring.ROUND_NUMBERS:
+                    logged.set_pace(means)
+                if has_row := step in logged:
+                    row = self.take_row(means, total, peak_rate)
                     mean, rate = row[f"train_{self.metric}"], row["examples_per_s"]
                     if step in validated:
                         row |= named("validation", self.metric, scores := self.checked_scores(state, step))
@@ -159,19 +190,35 @@ class Trainer:
                     with hosts.together():
                         metrics.add(step, row)
                     bar.set_postfix_str(f"{rate:,.1f}/s, {mean:.3f} {self.unit}", refresh=False)
+                if previews and previews.is_due(has_row and not stopping):
+                    previews.take(state[scored_item(self.optimizer)], metrics)
                 if reason:
                     save(score, stopped=reason)
-                elif saving or stopping or step == total:
+                elif saving or stopping or step == total or self.is_kept(step, total):
                     save(score)
                     last_save = time.perf_counter()
                 if stopping or reason:
                     break
         if reason:
             say(reason)
+        with hosts.together():
+            if metrics.failure:
+                metrics.failure.add_note(f"The callback raised this. The run is saved at step {means.step:,}.")
+                raise metrics.failure
         if hosts.largest(stop.is_set()):  # also a signal that came during the last step
             raise KeyboardInterrupt(f"Stopped and saved at step {means.step:,}. The same command resumes.")
         if fine_tuning and early.best_step == 0:
             say("No step improved on the starting weights, so those are the run's best checkpoint.")
+
+    def take_row(self, means: RunningMeans, total: int, peak_rate: float) -> Row:
+        row = means.take_row(self.metric, self.config.batch_size)
+        row["learning_rate"] = self.optimizer.learning_rate * float(schedule(self.optimizer, means.step - 1, total, np))
+        return row | ({"utilisation": row["examples_per_s"] * self.job.operations / peak_rate} if peak_rate else {})
+
+    def is_kept(self, step: int, total: int) -> bool:
+        """A longer run would go on from the start of the decay."""
+        every = self.config.keep_every
+        return step == decay_start(self.optimizer, total) or bool(every and step % every == 0)
 
     def may_stop(self, step: int, total: int, fine_tuning: bool) -> bool:
         """From scratch, steps that were asked for by number are all taken, and so is a short rest of the minutes."""
@@ -203,7 +250,7 @@ class Trainer:
 
     def compile(self) -> float:
         """Do once all that the loop does, so that no later timing includes compilation."""
-        say(self.description)
+        say(describe(self.job.model))
         start = time.perf_counter()
         if (microbatches := self.fitted[1]) > 1:
             say(f"Each device takes its share of a batch in {microbatches} microbatches, with the same result.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, cast, overload
 
@@ -24,14 +25,22 @@ from image_transformer.messages import require, say
 from image_transformer.model.image_model import ImageModel
 from image_transformer.run import Run, folder_of
 from image_transformer.training.folder import RunFolder, new_record
+from image_transformer.training.monitoring import Callback, Row
 from image_transformer.training.trainer import Job
 from image_transformer.workflows.experiment import Forecast, forecast, portable_name, report, set_up, train_run
 
 Parent = str | Path | None
+FIRST_PREVIEW_SECONDS = 240  # a stage's own sampler is compiled for nothing else
 
 
 def train_cascade(
-    config: CascadeConfig, out: str | Path, init_from: Parent, profile: bool, kind: type[ImageModel], only: int | None
+    config: CascadeConfig,
+    out: str | Path,
+    init_from: Parent,
+    profile: bool,
+    kind: type[ImageModel],
+    only: int | None,
+    callback: Callback | None,
 ) -> Cascade | Run:
     root = RunFolder(out)
     due = due_stages(config, root, init_from, only)
@@ -44,16 +53,21 @@ def train_cascade(
         folder.require_usable(job.config, dict(job.metadata))
         with hosts.together():
             if hosts.is_first():
-                enrol(job, config, root)
-        job.fit(folder, profile)
+                enrol(job, config, root, replan=only is None and bool(folder.longer_length(job.config)))
+        job = job._replace(preview=job.preview and job.preview._replace(wait=FIRST_PREVIEW_SECONDS))
+        job.fit(folder, profile, callback and partial(with_stage, callback, number))
         jax.clear_caches()  # or every stage's compiled programs would stay in memory
     if waiting := [str(n) for n, own in enumerate(stage_folders(root), 1) if not own.checkpoints.steps()]:
         say(f"Before {out} can sample, train stage {' and '.join(waiting)}.")
         return load(folder.path, kind)
     run = load(root.path, kind)
     if due:
-        report(run, validation.reshrunk(()))
+        report(run, validation.reshrunk(()), root)
     return run
+
+
+def with_stage(callback: Callback, stage: int, row: Row) -> None:
+    callback(row | {"stage": stage})
 
 
 def has_begun(root: RunFolder) -> bool:
@@ -120,15 +134,17 @@ def require_fit(job: Job, config: CascadeConfig, root: RunFolder) -> None:
         )
 
 
-def enrol(job: Job, config: CascadeConfig, root: RunFolder) -> None:
+def enrol(job: Job, config: CascadeConfig, root: RunFolder, replan: bool) -> None:
     """The cascade's own folder has what its stages share. It keeps its temperatures, which may have been tuned."""
+    located = cast(CascadeConfig, read_config(None, {"data.source": job.config.data.source}, config))
     if has_begun(root):
         root.write_hashes(np.union1d(root.training_hashes(), job.trained_on))
+        if replan:  # or the stored file would ask for fewer steps than the stages have
+            write_config(root, located, read_settings(root))
         return
     root.path.mkdir(parents=True, exist_ok=True)
     root.write_record(new_record() | {"factors": config.factors, "data": whole_data(job)})
     root.write_hashes(job.trained_on)
-    located = cast(CascadeConfig, read_config(None, {"data.source": job.config.data.source}, config))
     write_config(root, located, [stage.settings for stage in config.stages])
 
 
@@ -146,27 +162,28 @@ class CascadeForecast:
 
 
 @overload
-def train(config: Config, out: str | Path, init_from: Parent = ..., profile: bool = ..., model: Any = ...) -> Run: ...
+def train(config: Config, out: str | Path, *more: Any, **options: Any) -> Run: ...
 @overload
-def train(
-    config: Any, out: Any, init_from: Any = ..., profile: Any = ..., model: Any = ..., stage: Any = ...
-) -> Any: ...
-def train(
+def train(config: Any, out: Any, *more: Any, **options: Any) -> Any: ...
+def train(  # type: ignore[misc]
     config: Config | CascadeConfig,
     out: str | Path,
     init_from: Parent = None,
     profile: bool = False,
     model: type[ImageModel] = ImageModel,
     stage: int | None = None,
+    callback: Callback | None = None,
 ) -> Run | Cascade:
     """Train in the folder `out`, or resume there, starting from another run's weights if one is named.
 
+    A config with more steps continues the run. `callback` is given each row of its metrics, as a dictionary of numbers.
     `model` may be a subclass of ImageModel. Of a cascade, one `stage` can be trained alone, or again.
     """
+    require(callback is None or callable(callback), f"The callback must be a function of one row, not {callback!r}.")
     if isinstance(config, CascadeConfig):
-        return train_cascade(config, out, init_from, profile, model, stage)
+        return train_cascade(config, out, init_from, profile, model, stage, callback)
     require(stage is None, "--stage is for a cascade, and this experiment has no stages.")
-    return train_run(config, out, init_from, profile, model)
+    return train_run(config, out, init_from, profile, model, callback)
 
 
 def dry_run(

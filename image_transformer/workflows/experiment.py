@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from image_transformer.data.loading import open_dataset
 from image_transformer.data.patches import FreshPatches
 from image_transformer.data.source import DataConfig, ImageShape
 from image_transformer.data.splits import SPLITS, listed
+from image_transformer.evaluation.benchmark import forward_operations
 from image_transformer.evaluation.held_out import HeldOut, open_for, split_title, unseen
 from image_transformer.evaluation.scores import beside_bicubic, score
 from image_transformer.files import write_whole
@@ -34,11 +36,12 @@ from image_transformer.settings import read_toml
 from image_transformer.tiles import is_local
 from image_transformer.training.folder import RunFolder
 from image_transformer.training.migrations import FRESH_PATCHES_SINCE
-from image_transformer.training.monitoring import read_metrics
+from image_transformer.training.monitoring import Callback, read_metrics
 from image_transformer.training.optimizers import OptimizerConfig
+from image_transformer.training.previews import Preview
 from image_transformer.training.runs import begin
 from image_transformer.training.trainer import LESS_MEMORY, Job, Trainer
-from image_transformer.training.weights import arithmetic, build, count_parameters, split
+from image_transformer.training.weights import Weights, arithmetic, build, count_parameters, split
 
 
 def defaults_after(parent: Any) -> Any:
@@ -122,14 +125,17 @@ def take_weights(model: ImageModel, parent: Run) -> None:
 
 
 def train_run(
-    config: Config, out: str | Path, init_from: str | Path | None, profile: bool, model: type[ImageModel]
+    config: Config,
+    out: str | Path,
+    init_from: str | Path | None,
+    profile: bool,
+    model: type[ImageModel],
+    callback: Callback | None,
 ) -> Run:
-    if (folder := RunFolder(out)).finished:
-        say(f"To train {out} for longer, use --init-from {out} with a new --out.")
-    job, validation = set_up(config, folder, init_from, model)
-    job.fit(folder, profile)
+    job, validation = set_up(config, folder := RunFolder(out), init_from, model)
+    job.fit(folder, profile, callback)
     run = load_run(folder.path, model)
-    report(run, validation)
+    report(run, validation, folder, job.preview)
     return run
 
 
@@ -167,7 +173,19 @@ def set_up(
     fresh = splits["train"].patches and not (folder.begun and folder.first_format_version < FRESH_PATCHES_SINCE)
     with hosts.together():
         training = FreshPatches(splits["train"], config.train.seed) if fresh else splits["train"]
-    return Job(config, model, training, held_out.images, "bits_per_dim", metadata, hashes, {}, True), held_out
+    job = Job(config, model, training, held_out.images, "bits_per_dim", metadata, hashes, check_epochs=True)
+    watched = job._replace(operations=3 * forward_operations(model), preview=preview(model, config, held_out.images))
+    return watched, held_out
+
+
+def preview(model: ImageModel, config: Config, validation: Split) -> Preview:
+    """One compiled sampler serves for all the weights of a run, its last ones included."""
+    compiled = cache(lambda: Run(model, config))
+
+    def sample(weights: Weights) -> bytes:
+        return fixed_samples(compiled().with_weights(weights), validation)
+
+    return Preview(sample, samples_suffix(config.data), 32 / config.train.batch_size)
 
 
 def portable_name(run: str | Path) -> str:
@@ -206,7 +224,8 @@ def forecast(job: Job, folder: RunFolder) -> Forecast:
     folder.require_usable(config := job.config, dict(job.metadata))
     trainer, batch_size = Trainer(job), config.train.batch_size
     compile_seconds = trainer.compile()
-    plan = trainer.plan(folder.record["steps"] if folder.checkpoints.steps() else config.train.steps)
+    steps = folder.record["steps"] if folder.checkpoints.steps() else config.train.steps
+    plan = trainer.plan(folder.longer_length(config) or steps)
     precision, attention = arithmetic(job.model)
     return Forecast(
         parameters=count_parameters(job.model),
@@ -224,31 +243,41 @@ def forecast(job: Job, folder: RunFolder) -> Forecast:
     )
 
 
-def report(run: Run | Cascade, validation: HeldOut) -> None:
+def report(run: Run | Cascade, validation: HeldOut, folder: RunFolder, preview: Preview | None = None) -> None:
     show(f"Model:   {score(run, validation)}")
     if not run.alphabet.tokens:
         png = file_bits_per_dim(validation.images[:]["images"], "png")
         show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
-    save_pictures(run, validation.images)
-    show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {samples_file(run.folder, run.config.data)}")
+    save_pictures(run, validation.images, folder, preview)
+    show(f"Curve:   {folder.path / 'curve.png'}\nSamples: {samples_file(folder, run.config.data)}")
+
+
+def samples_suffix(data: DataConfig) -> str:
+    return ".npy" if data.tokens else ".png"
 
 
 def samples_file(folder: RunFolder, data: DataConfig) -> Path:
-    return folder.path / ("samples.npy" if data.tokens else "samples.png")
+    return folder.path / f"samples{samples_suffix(data)}"
 
 
-def save_pictures(run: Run | Cascade, validation: Split) -> None:
-    samples = io.BytesIO()
-    if run.alphabet.tokens:
-        given: dict[str, Any] = run.given(examples := validation.spread(16)[:])
-        np.save(samples, run.sample(len(examples["images"]), **given))
-    else:
-        first_samples(run, validation).save(samples, "png")
+def save_pictures(run: Run | Cascade, validation: Split, folder: RunFolder, preview: Preview | None) -> None:
+    samples = preview.sample(run.weights) if preview and isinstance(run, Run) else fixed_samples(run, validation)
     with hosts.together():
         if hosts.is_first():
-            curves_figure([run.folder.path]).savefig(curve := io.BytesIO())
-            write_whole(run.folder.path / "curve.png", curve.getvalue())
-            write_whole(samples_file(run.folder, run.config.data), samples.getvalue())
+            curves_figure([folder.path]).savefig(curve := io.BytesIO())
+            write_whole(folder.path / "curve.png", curve.getvalue())
+            write_whole(samples_file(folder, run.config.data), samples)
+
+
+def fixed_samples(run: Run | Cascade, validation: Split) -> bytes:
+    """The content of a run's file of samples."""
+    file = io.BytesIO()
+    if run.alphabet.tokens:
+        given: dict[str, Any] = run.given(examples := validation.spread(16)[:])
+        np.save(file, run.sample(len(examples["images"]), **given))
+    else:
+        first_samples(run, validation).save(file, "png")
+    return file.getvalue()
 
 
 def curves_figure(paths: Sequence[str | Path]) -> Figure:
