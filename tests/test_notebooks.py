@@ -22,7 +22,15 @@ def test_it_runs_and_draws_every_picture_that_it_shows(path, photos_run, tmp_pat
     (tmp_path / "notebooks").mkdir()
     monkeypatch.chdir(tmp_path / "notebooks")
     plt.switch_backend("agg")
-    tiny = {"RUN": photos_run, "DATA": "photos", "COUNT": 16, "SIDE": 24, "STEPS": 2, "SHARED": SHORT}
+    tiny = {
+        "RUN": photos_run,
+        "DATA": "photos",
+        "GENERAL": photos_run,
+        "COUNT": 16,
+        "SIDE": 24,
+        "STEPS": 2,
+        "SHARED": SHORT,
+    }
     tiny |= {"UPSCALER": SHORT | UPSCALING, "CHANGES": {"a": {}, "b": {"train.steps": 3}}}
     names = {}
     for cell in (cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"):

@@ -44,12 +44,12 @@ def test_each_row_is_of_its_file_and_text_stays_text(run, tmp_path, capsys, pack
 
 def test_an_arrays_images_are_named_by_their_places(run, data):
     table = it.evaluate(run, limit=4, per_image=True).per_image
-    assert list(table["name"]) == [f"image {place} of test.npz" for place in range(4)]
+    assert list(table["name"]) == [f"image {place} of test.npz[image]" for place in range(4)]
     assert list(table["class"]) == ["ant", "bee", "café", "ant"]
     assert it.compare({"one": run}, split="test", limit=4).names == list(table["name"])
     training = np.load(data / "train.npz")["image"]
     *_, names = it.nearest_training_images(run, training[[31, 2, 31]], count=2, names=True)
-    assert list(names[:, 0]) == [f"image {place} of train.npz" for place in (31, 2, 31)]
+    assert list(names[:, 0]) == [f"image {place} of train.npz[image]" for place in (31, 2, 31)]
 
 
 def test_a_patch_is_named_by_its_picture_also_among_copies(tmp_path):
