@@ -94,7 +94,7 @@ class Run(Sampler, TrainedModel[Config]):
 
     def _repr_html_(self) -> str:
         config, (height, width, channels) = self.config.model, self.image_shape
-        score, labels = self.folder.checkpoints.scores().get(self.step), self.label_names
+        score, labels = self.validation, self.label_names
         rows = {
             "Run": self.name,
             "Data": f"{self.config.data.source}, {width} x {height}, {self.alphabet.title(channels)}",
@@ -176,7 +176,9 @@ class Run(Sampler, TrainedModel[Config]):
         graph, shapes = abstract_model(lambda rngs: type(self.model)(config, shape, rngs, self.classes))
         fits = jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, self.weights)
         require(fits, "A part of this run has weights that tie it to one size.")
-        return Run(nnx.merge(graph, self.weights), self.config, self.folder, self.step, self.checkpoint)
+        return Run(
+            nnx.merge(graph, self.weights), self.config, self.folder, self.step, self.checkpoint, self.validation
+        )
 
     def with_weights(self, weights: Weights) -> "Run":
         """A copy scores and samples with other weights, through the programs that this run has compiled."""

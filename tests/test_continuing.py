@@ -91,6 +91,16 @@ def test_under_linear_it_says_that_the_rate_goes_back_up(run, config, tmp_path, 
     assert list(scores(grown)) == list(range(1, 25))
     assert longer.metrics[12]["learning_rate"] == pytest.approx(0.015 * 0.5 / 0.9)
     np.testing.assert_array_equal(weights(longer), weights(run))
+    assert (longer.metrics[-1]["step"], longer.validation) == (24, run.validation)
+
+
+def test_a_run_that_stopped_early_keeps_its_length(run, config, tmp_path, capsys):
+    copy = shutil.copytree(run.folder.path, tmp_path / "copy")
+    notes = copy / "checkpoints/12/notes/metadata"
+    notes.write_text(notes.read_text().replace("{", '{"stopped": "It overfits.", ', 1))
+    fit(replace(config, {"train.steps": 24}), RunFolder(copy))
+    assert "It overfits." in capsys.readouterr().err
+    assert RunFolder(copy).record["steps"] == max(scores(copy)) == 12
 
 
 def test_more_minutes_add_steps_in_proportion(run, tmp_path):

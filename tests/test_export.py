@@ -87,7 +87,7 @@ def test_the_shipped_models_are_small_exports():
     from image_transformer.run import PRETRAINED, SHIPPED
 
     assert sum(path.stat().st_size for path in PRETRAINED.rglob("*") if path.is_file()) < 14e6
-    for name in SHIPPED.keys() - {"pretrained"}:
+    for name in SHIPPED:
         assert json.loads((SHIPPED[name] / "run.json").read_bytes())["exported"] == "float16"
         if isinstance(run := it.load(name), it.Cascade):
             assert run.sample(10, 0.7).std((1, 2)).min() > 5, f"{name} draws a blank picture"

@@ -174,6 +174,13 @@ def test_a_lease_is_refused_while_its_holder_lives(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_lease_that_is_given_up_during_the_wait_is_free(tmp_path, monkeypatch):
+    (path := tmp_path / ".lease").write_text("held")
+    monkeypatch.setattr(locks.time, "sleep", lambda _: path.read_text() == "held" and path.unlink())
+    with locks.lease(tmp_path):
+        assert path.read_text() != "held"
+
+
 class Logarithm(nnx.Module):
     """Its loss falls until the weight passes zero, after some steps."""
 

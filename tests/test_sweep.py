@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from tiny import call, command, contents, scores
+from tiny import call, command, contents, scores, write_splits
 
 import image_transformer as it
 from image_transformer.settings import parse_grid
@@ -156,11 +156,14 @@ def test_the_figure_has_each_settings_mean_and_band(swept):
 
 def test_mistakes_about_a_sweep_are_named_and_change_nothing(swept, grid, run, tmp_path):
     (tmp_path / "results.csv").write_text("my,own\n")
+    other = write_splits(tmp_path / "other", train=9, validation=2, test=2)
     before, figure = contents(tmp_path), ["--out", tmp_path / "figure.pdf"]
     for arguments, message in [
         ([*grid, tmp_path], "would be overwritten"),
         ([*grid, tmp_path / "results.csv"], "is a file"),
         ([*grid, swept, "--seeds", 2, "--set", "model.dropout=0"], "would be averaged.*dropout was 0.1, now 0.0"),
+        ([*grid, swept, "--seeds", 2, "--data", other], "would be averaged.*its data differs"),
+        (["evaluate", swept], "seed=2 has not finished"),
         (["results", run.folder.path], "is not the folder of a sweep"),
         (["plot", swept, "--against", "learning_rate", *figure], "Did you mean optimizer.learning_rate"),
         (["plot", swept, run.folder.path, *figure], "plotted alone"),

@@ -93,6 +93,13 @@ def test_samples_take_a_fiftieth_of_the_time(config, tmp_path, pace, cost, expec
     assert sorted(int(path.stem[5:]) for path in (tmp_path / "progress").iterdir()) == expected
 
 
+def test_samples_that_fail_do_not_stop_training(run, config, tmp_path, capsys):
+    job = set_up(replace(config, {"train.sample_every": 2}), folder := RunFolder(tmp_path), None)[0]
+    job._replace(preview=job.preview._replace(sample=lambda _: 1 / 0)).fit(folder)
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
+    assert outcome(tmp_path) == outcome(run.folder.path)
+
+
 def test_kept_checkpoints_stay_when_a_run_resumes_without_that_setting(config, tmp_path, monkeypatch):
     config = replace(config, {"train.checkpoint_minutes": 0})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

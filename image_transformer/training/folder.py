@@ -116,7 +116,11 @@ class RunFolder:
     def finished(self) -> bool:
         """Whether it has reached its last step, or has stopped early."""
         steps = self.checkpoints.steps()
-        return bool(steps) and (steps[-1] == self.record["steps"] or "stopped" in self.checkpoints.notes(steps[-1]))
+        return bool(steps) and (steps[-1] == self.record["steps"] or self.stopped_early)
+
+    @property
+    def stopped_early(self) -> bool:
+        return any("stopped" in self.checkpoints.notes(step) for step in self.checkpoints.steps()[-1:])
 
     def read_config(self, defaults: AnyConfig) -> AnyConfig:
         """The run's own config. A default must not stand in for a setting that the file has lost."""
@@ -137,6 +141,8 @@ class RunFolder:
         if not self.begun:
             return config
         now, stated = settings_of(config), stated_keys(config) | set(self.record.get("stated", ()))
+        if self.longer_length(config) and self.stopped_early:  # more steps would only overfit more
+            stated -= LENGTH
         resumed = settings.replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})
         if kept := [f"{key} = {value}" for key, value in settings_of(resumed).items() if value != now.get(key, value)]:
             say(f"{self.path} keeps the settings that it began with: {', '.join(kept)}.")
@@ -241,7 +247,8 @@ class RunFolder:
         if (resuming := self.checkpoints.steps()) or read_metrics(self.path):
             longer = self.longer_length(config)
             changed = self.differences(config, metadata, LENGTH if longer else set())
-            require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.")
+            copies = f" What it was before it grew is in {self.path / EARLIER}." * (self.path / EARLIER).exists()
+            require(not changed, f"{self.path} holds another run: {'; '.join(changed)}. Use a new --out.{copies}")
             if longer:
                 self.continuing_point(config)
         parent = self.record.get("init_from") if not resuming and self.record_file.exists() else None
@@ -278,11 +285,12 @@ class RunFolder:
 
     def continuing_point(self, config: Any) -> int:
         """The step of the checkpoint from which a longer run goes on."""
-        steps, cure = self.checkpoints.steps(), f"Use --init-from {self.path} with a new --out."
-        stopped = "stopped" in self.checkpoints.notes(steps[-1])
-        require(not stopped, f"{self.path} stopped early because it overfits, so it takes no more steps. {cure}")
-        held = [step for step in steps if step <= (decay_start(config.optimizer, self.record["steps"]) or step)]
-        require(held, f"{self.path} has lost the checkpoint from before its learning rate decayed. {cure}")
+        steps, last = self.checkpoints.steps(), decay_start(config.optimizer, self.record["steps"])
+        require(
+            held := [step for step in steps if step <= (last or step)],
+            f"{self.path} has lost the checkpoint from before its learning rate decayed. "
+            f"Use --init-from {self.path} with a new --out.",
+        )
         return held[-1]
 
     def make_way(self, config: Any, total: int) -> None:
@@ -295,14 +303,14 @@ class RunFolder:
         dropped = [step for step in steps if step > start]
         if dropped or self.finished:
             copy = RunFolder(self.path / EARLIER / f"{before}-steps")
-            for step in {self.choose_checkpoint()[0], steps[-1], *dropped} - {*copy.checkpoints.steps()}:
+            for step in {self.choose_checkpoint()[0], steps[-1], start, *dropped} - {*copy.checkpoints.steps()}:
                 self.checkpoints.copy(step, copy.checkpoints)
             for name in (*sorted((STORED | OF_THE_END) - {"run.json"}), "run.json"):  # which makes it a run
                 if (self.path / name).exists() and not (self.path / name).is_dir():
                     write_whole(copy.path / name, (self.path / name).read_bytes())
             say(f"Its result so far stays in {copy.path}.")
-        for name in OF_THE_END:
-            (self.path / name).unlink(missing_ok=True)
+            for name in OF_THE_END:
+                (self.path / name).unlink(missing_ok=True)
         for step in dropped[::-1]:
             self.checkpoints.remove(step)
         was, now = (schedule(config.optimizer, start, length, np) for length in (before, total))

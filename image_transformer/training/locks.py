@@ -43,9 +43,14 @@ def lease(folder: Path) -> Iterator[None]:
     """A bucket has no locks, so the holder keeps changing a file. One that has stopped changing is free."""
     path, released = folder / ".lease", threading.Event()
 
-    def require_unchanged(text: str, beats: int) -> None:
+    def text() -> str | None:
+        with suppress(FileNotFoundError):
+            return path.read_text()
+        return None
+
+    def require_one_of(texts: set[str | None], beats: int) -> None:
         time.sleep(beats * HEARTBEAT_SECONDS)
-        if path.read_text() != text:
+        if text() not in texts:
             raise Taken(folder)
 
     def beat() -> None:
@@ -53,10 +58,10 @@ def lease(folder: Path) -> Iterator[None]:
             with suppress(Exception):  # a missed beat must not end the beating
                 path.write_text(uuid.uuid4().hex)
 
-    if path.exists():
-        require_unchanged(path.read_text(), beats=3)
+    if (found := text()) is not None:
+        require_one_of({found, None}, beats=3)
     path.write_text(own := uuid.uuid4().hex)
-    require_unchanged(own, beats=1)  # of two that start together, the last to write wins
+    require_one_of({own}, beats=1)  # of two that start together, the last to write wins
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:

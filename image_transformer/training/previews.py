@@ -1,12 +1,15 @@
 """Samples from fixed noise as training goes, for a small share of its time."""
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from textwrap import shorten
 from typing import NamedTuple
 
 from image_transformer import hosts
 from image_transformer.files import write_whole
+from image_transformer.messages import say
 from image_transformer.training.monitoring import LOGGED_STEPS, MetricsWriter, RunningMeans
 from image_transformer.training.weights import Weights
 
@@ -29,7 +32,7 @@ class Previews:
         self.last_step, self.last_seconds, self.cost = 0, means.earlier_seconds, 0.0
         with hosts.together():
             for path in folder.iterdir() if hosts.is_first() and folder.exists() else ():
-                if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > means.step:
+                if (found := re.fullmatch(r"step-(\d+)", path.stem)) and int(found[1]) > means.step:
                     path.unlink()  # like the rows after the checkpoint
 
     def is_due(self, has_row: bool) -> bool:
@@ -47,7 +50,14 @@ class Previews:
     def take(self, weights: Weights, metrics: MetricsWriter) -> None:
         with self.means.paused():
             start, step = time.perf_counter(), self.means.step
-            content = self.preview.sample(weights)
+            try:
+                content = self.preview.sample(weights)
+            except Exception as error:  # such as too little memory beside the optimiser's state
+                say(f"Training goes on without samples, since they failed: {shorten(repr(error), 300)}")
+                self.every = 0
+            if hosts.largest(self.every == 0):
+                self.every = 0
+                return
             with hosts.together():
                 if hosts.is_first():
                     self.folder.mkdir(exist_ok=True)

@@ -29,18 +29,17 @@ def begin(folder: RunFolder, config: AnyConfig) -> AnyConfig:
 
 def restore(
     folder: RunFolder, config: Any, make_model: Callable[[nnx.Rngs], nnx.Module], checkpoint: str | int = "best"
-) -> tuple[Any, Any, RunFolder, int, str]:
+) -> tuple[Any, Any, RunFolder, int, str, float | None]:
     """Read a checkpoint's weights into a model. The result is the arguments of `TrainedModel`, in order."""
     devices.use_cores()
     if (holder := folder.holding(checkpoint)) is not folder:
         say(f"That checkpoint of {folder.path} is from before it was made longer, in {holder.path}.")
-        folder, config = holder, holder.read_config(type(config)())
     graph, shapes = abstract_model(make_model)
-    weights, step, title = folder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
+    weights, step, title = holder.read_weights(shapes, scored_item(config.optimizer), checkpoint)
     model = nnx.merge(graph, weights)
     if devices.platform() != "cpu":  # where there is a choice of precision and kernel
         say(describe(model))
-    return model, config, folder, step, title
+    return model, config, folder, step, title, holder.checkpoints.scores().get(step)
 
 
 def open_run(path: str | Path, key: str, defaults: AnyConfig, noun: str = "") -> tuple[RunFolder, AnyConfig]:
@@ -54,10 +53,16 @@ class TrainedModel(Generic[AnyConfig]):
     """A model at one checkpoint of its run, which is the "best", the "latest", both, or "earlier"."""
 
     def __init__(
-        self, model: Any, config: AnyConfig, folder: RunFolder | None = None, step: int = 0, checkpoint: str = "latest"
+        self,
+        model: Any,
+        config: AnyConfig,
+        folder: RunFolder | None = None,
+        step: int = 0,
+        checkpoint: str = "latest",
+        validation: float | None = None,
     ) -> None:
         self.model, self.config, self.step, self.checkpoint = model, config, step, checkpoint
-        self.folder = folder or RunFolder("unsaved")
+        self.folder, self.validation = folder or RunFolder("unsaved"), validation
         self.graph, weights = split(model)
         self.weights = devices.replicate(weights)
 

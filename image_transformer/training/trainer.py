@@ -190,8 +190,6 @@ class Trainer:
                     with hosts.together():
                         metrics.add(step, row)
                     bar.set_postfix_str(f"{rate:,.1f}/s, {mean:.3f} {self.unit}", refresh=False)
-                if previews and previews.is_due(has_row and not stopping):
-                    previews.take(state[scored_item(self.optimizer)], metrics)
                 if reason:
                     save(score, stopped=reason)
                 elif saving or stopping or step == total or self.is_kept(step, total):
@@ -199,6 +197,8 @@ class Trainer:
                     last_save = time.perf_counter()
                 if stopping or reason:
                     break
+                if previews and previews.is_due(has_row):
+                    previews.take(state[scored_item(self.optimizer)], metrics)
         if reason:
             say(reason)
         with hosts.together():

@@ -62,7 +62,7 @@ def train_cascade(
         return load(folder.path, kind)
     run = load(root.path, kind)
     if due:
-        report(run, validation.reshrunk(()), root)
+        report(run, validation.reshrunk(()))
     return run
 
 
@@ -165,7 +165,7 @@ class CascadeForecast:
 def train(config: Config, out: str | Path, *more: Any, **options: Any) -> Run: ...
 @overload
 def train(config: Any, out: Any, *more: Any, **options: Any) -> Any: ...
-def train(  # type: ignore[misc]
+def train(
     config: Config | CascadeConfig,
     out: str | Path,
     init_from: Parent = None,

@@ -135,7 +135,7 @@ def train_run(
     job, validation = set_up(config, folder := RunFolder(out), init_from, model)
     job.fit(folder, profile, callback)
     run = load_run(folder.path, model)
-    report(run, validation, folder, job.preview)
+    report(run, validation, job.preview)
     return run
 
 
@@ -243,13 +243,13 @@ def forecast(job: Job, folder: RunFolder) -> Forecast:
     )
 
 
-def report(run: Run | Cascade, validation: HeldOut, folder: RunFolder, preview: Preview | None = None) -> None:
+def report(run: Run | Cascade, validation: HeldOut, preview: Preview | None = None) -> None:
     show(f"Model:   {score(run, validation)}")
     if not run.alphabet.tokens:
         png = file_bits_per_dim(validation.images[:]["images"], "png")
         show(f"PNG:     {png:.4f} bits/dim on the same {validation.images.counted()}")
-    save_pictures(run, validation.images, folder, preview)
-    show(f"Curve:   {folder.path / 'curve.png'}\nSamples: {samples_file(folder, run.config.data)}")
+    save_pictures(run, validation.images, preview)
+    show(f"Curve:   {run.folder.path / 'curve.png'}\nSamples: {samples_file(run.folder, run.config.data)}")
 
 
 def samples_suffix(data: DataConfig) -> str:
@@ -260,13 +260,13 @@ def samples_file(folder: RunFolder, data: DataConfig) -> Path:
     return folder.path / f"samples{samples_suffix(data)}"
 
 
-def save_pictures(run: Run | Cascade, validation: Split, folder: RunFolder, preview: Preview | None) -> None:
+def save_pictures(run: Run | Cascade, validation: Split, preview: Preview | None) -> None:
     samples = preview.sample(run.weights) if preview and isinstance(run, Run) else fixed_samples(run, validation)
     with hosts.together():
         if hosts.is_first():
-            curves_figure([folder.path]).savefig(curve := io.BytesIO())
-            write_whole(folder.path / "curve.png", curve.getvalue())
-            write_whole(samples_file(folder, run.config.data), samples)
+            curves_figure([run.folder.path]).savefig(curve := io.BytesIO())
+            write_whole(run.folder.path / "curve.png", curve.getvalue())
+            write_whole(samples_file(run.folder, run.config.data), samples)
 
 
 def fixed_samples(run: Run | Cascade, validation: Split) -> bytes:

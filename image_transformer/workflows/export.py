@@ -71,7 +71,7 @@ def write_run(run: Run, config: Config, folder: RunFolder, dtype: type, **more: 
         require(not is_path, f"{key} holds the path {value}, which an export must not. Make it relative in the config.")
     write_record(run, folder, dtype, **more)
     write_whole(folder.config_file, tomli_w.dumps(tables))
-    score = run.folder.checkpoints.scores().get(run.step)
+    score = run.validation
     write_weights(folder.path, run.weights, dtype, {"step": run.step} | ({"validation": score} if score else {}))
     if run.metrics:
         (folder.path / "metrics.jsonl").write_bytes((run.folder.path / "metrics.jsonl").read_bytes())
@@ -90,7 +90,7 @@ def model_card(run: Run | Cascade, source: str, dtype: type) -> str:
         "Parameters": [f"{count_parameters(own.model):,}" for own in stages],
         "Steps": [f"{own.step:,} at batch {own.config.train.batch_size:,}" for own in stages],
         "Trained on": [plain(own.folder.record.get("devices", "")) for own in stages],
-        "Validation bits/dim": [f"{own.folder.checkpoints.scores().get(own.step, np.nan):.3f}" for own in stages],
+        "Validation bits/dim": [f"{own.validation or np.nan:.3f}" for own in stages],
     }
     if isinstance(run, Cascade):
         columns["Temperature"], columns["Guidance"] = ([*map(as_typed, own)] for own in run.levels(None, None))

@@ -22,7 +22,7 @@ from image_transformer.plots import Point, plot_sweep
 from image_transformer.run import is_shipped, load_run
 from image_transformer.settings import Settings, nearest, read_toml
 from image_transformer.tables import as_csv, as_latex, as_markdown
-from image_transformer.training.folder import MEANS, TEST_SCORE, RunFolder
+from image_transformer.training.folder import LENGTH, MEANS, TEST_SCORE, RunFolder
 from image_transformer.training.monitoring import read_metrics
 
 RESULTS, FIRST_COLUMNS = "results.csv", ("run", "name", "seed", "status")
@@ -34,15 +34,20 @@ def run_folder(sweep: str | Path, name: str, seed: int) -> RunFolder:
     return RunFolder(location(sweep) / quote(f"{name},seed={seed}", safe="=,+", errors="surrogateescape"))
 
 
-def runs_in(sweep: str | Path) -> Iterator[tuple[str, int, RunFolder]]:
+def places_in(sweep: str | Path) -> Iterator[tuple[str, int, RunFolder]]:
+    """Each run's name, seed and folder, which is empty until its turn comes."""
     for path in location(sweep).iterdir() if location(sweep).is_dir() else ():
-        found = re.fullmatch(r"(.*),seed=(\d+)", unquote(path.name), re.DOTALL)
-        if found and path.is_dir() and (folder := RunFolder(path)).config_file.is_file():
-            yield found[1], int(found[2]), folder
+        if (found := re.fullmatch(r"(.*),seed=(\d+)", unquote(path.name), re.DOTALL)) and path.is_dir():
+            yield found[1], int(found[2]), RunFolder(path)
+
+
+def runs_in(sweep: str | Path, prefix: str = "") -> Iterator[tuple[str, int, RunFolder]]:
+    named = (found for found in places_in(sweep) if found[2].path.name.startswith(prefix))
+    return (found for found in named if found[2].config_file.is_file())
 
 
 def is_sweep(path: str | Path) -> bool:
-    return not is_shipped(path) and not RunFolder(path).record_file.exists() and any(runs_in(path))
+    return not is_shipped(path) and not RunFolder(path).record_file.exists() and any(places_in(path))
 
 
 class Outcome(NamedTuple):
@@ -100,6 +105,12 @@ class Trial:
         return [] if self.diverged else self.each("validation_bits_per_dim")
 
     @property
+    def test_scores(self) -> list[float]:
+        """Each run's, unless a seed has been added since."""
+        scores = self.each("test_bits_per_dim")
+        return scores if len(scores) == len(self.runs) else []
+
+    @property
     def note(self) -> str:
         done = sum(run.status == "finished" for run in self.runs)
         notes = ["augmented"] * (self.settings.get("model.augmentation", 0) > 0)
@@ -127,8 +138,9 @@ class Results(list[Trial]):
 
     def __init__(self, trials: Iterable[Trial]) -> None:
         super().__init__(sorted(trials, key=lambda trial: (fmean(trial.scores or [math.inf]), trial.name)))
-        keys = dict.fromkeys(key for trial in self for key in trial.settings if key not in {*MEANS, "train.seed"})
-        self.differing = [key for key in keys if len({as_typed(trial.settings.get(key)) for trial in self}) > 1]
+        keys = dict.fromkeys(key for trial in self for key in trial.settings)
+        telling = [key for key in keys if key not in {*MEANS, "train.seed"}]
+        self.differing = [key for key in telling if len({as_typed(trial.settings.get(key)) for trial in self}) > 1]
         # The command names each trial by its settings, while a Python caller's names say it better than those.
         self.swept = [key for key in keys if any(f",{key}=" in f",{trial.name}" for trial in self)]
 
@@ -145,7 +157,7 @@ class Results(list[Trial]):
             return (as_latex if style == "latex" else as_markdown)(*self.for_a_paper())
         headings = ["Validation bits/dim", "SD over seeds", "Steps", "Seconds", "Settings"]
         rows = [trial.cells() for trial in self]
-        if any(tests := [with_spread(trial.each("test_bits_per_dim")) for trial in self]):
+        if any(tests := [with_spread(trial.test_scores) for trial in self]):
             for row, cell in zip([headings, *rows], ["Test bits/dim", *tests], strict=True):
                 row.insert(2, cell)
         return tabulate(rows, headings, disable_numparse=True)
@@ -156,7 +168,7 @@ class Results(list[Trial]):
         columns = {key: [as_typed(trial.settings.get(key)) for trial in self] for key in keys}
         columns = (columns or {"Model": [trial.name for trial in self]}) | {
             "Validation bits/dim": [(with_spread(own.scores, 3) or own.cells()[0]) + own.note for own in self],
-            "Test bits/dim": [with_spread(trial.each("test_bits_per_dim"), 3) for trial in self],
+            "Test bits/dim": [with_spread(trial.test_scores, 3) for trial in self],
             "Seeds": [str(len(trial.runs)) for trial in self],
             **{figure.title(): [trial.mean(figure) for trial in self] for figure in ("parameters", "steps", "seconds")},
         }
@@ -251,10 +263,11 @@ def evaluate_winner(sweep: str | Path, **options: Any) -> WinnerScore:
     Scores of the whole test split are kept, and join the sweep's tables.
     """
     results = sweep_results(sweep)
-    for run in (run for trial in results for run in trial.runs if run.status == "unfinished"):
-        raise UserError(
-            f"{run.folder} has not finished, so there is no winner yet. Finish the sweep, or remove that run."
-        )
+    ended = {run.folder for trial in results for run in trial.runs if run.status != "unfinished"}
+    for path in sorted({folder.path for _, _, folder in places_in(sweep)} - ended):
+        raise UserError(f"{path} has not finished, so there is no winner yet. Finish the sweep, or remove that folder.")
+    if results.swept and (unequal := [key for key in results.differing if key not in results.swept and key in LENGTH]):
+        say(f"The runs also differ in {' and '.join(unequal)}, which was not swept.")
     require((winner := results[0]).scores, f"Every trial of {sweep} has a run that diverged, so there is no winner.")
     usual = not any(options.get(key) for key in ("data", "limit", "unconditional", "native"))
     kept = usual and options.get("split") in (None, "test")

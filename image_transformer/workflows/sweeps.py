@@ -14,8 +14,9 @@ from image_transformer.files import location
 from image_transformer.messages import Diverged, counted, require, say
 from image_transformer.run import load_run
 from image_transformer.settings import replace
-from image_transformer.training.folder import RunFolder
+from image_transformer.training.folder import LENGTH, RunFolder
 from image_transformer.training.locks import Taken, lock
+from image_transformer.training.trainer import Job
 from image_transformer.workflows.experiment import samples_file, save_pictures, set_up
 from image_transformer.workflows.results import (
     Results,
@@ -26,6 +27,8 @@ from image_transformer.workflows.results import (
     sweep_results,
     write_results,
 )
+
+Plan = dict[Path, Config]  # each run's folder and config
 
 
 def sweep(
@@ -46,14 +49,13 @@ def sweep(
         for name, config in configs.items()
         for seed in seeds or [config.train.seed]
     }
-    for name, seed, folder in runs_in(out):
-        if name in configs and folder.path not in planned and folder.begun:
-            changed = "; ".join(folder.differences(folder.resumed(replace(configs[name], {"train.seed": seed})), {}))
-            require(not changed, f"{folder.path} would be averaged with other runs: {changed}. Use a new --out.")
+    with hosts.together():
+        for path in planned if hosts.is_first() else ():
+            path.mkdir(parents=True, exist_ok=True)  # which shows that the sweep is not yet whole
 
     waiting = list(planned)
     while waiting:  # a process that had a run in hand may have died meanwhile
-        taken = [path for path in waiting if not take_turn(RunFolder(path), planned[path], init_from, start)]
+        taken = [path for path in waiting if not take_turn(RunFolder(path), planned, init_from, start)]
         if taken == waiting:
             say(f"Other processes have {counted(len(taken), 'run')} in hand. The last to finish completes the table.")
             break
@@ -63,7 +65,7 @@ def sweep(
     return Results(trial for trial in trials if trial.runs)
 
 
-def take_turn(folder: RunFolder, config: Config, init_from: str | Path | None, start: float) -> bool:
+def take_turn(folder: RunFolder, planned: Plan, init_from: str | Path | None, start: float) -> bool:
     """Bring a run to its end, unless another process has it in hand."""
     with ExitStack() as held:
         free, turn = False, folder.path.parent / ".turns" / folder.path.name
@@ -77,17 +79,35 @@ def take_turn(folder: RunFolder, config: Config, init_from: str | Path | None, s
         # A later sweep tries a run that diverged again, since a plug-in may have been mended.
         if not hosts.from_first(folder.record_file.is_file() and folder.record.get("diverged", 0) > start):
             say(f"\n{folder.path}")
-            finish(folder, config, init_from)
+            finish(folder, planned, init_from)
     write_results(folder.path.parent)
     return True
 
 
-def finish(folder: RunFolder, config: Config, init_from: str | Path | None) -> None:
-    job, validation = set_up(config, folder, init_from)
+def require_like_its_seeds(job: Job, folder: RunFolder, planned: Plan) -> None:
+    """A table averages the runs of one name, so only their seeds may differ, or lengths that are about to grow."""
+
+    def origin(record: Mapping[str, Any]) -> dict[str, Any]:
+        return {"its data": record["data"]["fingerprint"], "--init-from": record.get("init_from")}
+
+    for _, _, other in runs_in(folder.path.parent, folder.path.name.rpartition("=")[0]):
+        if other.path != folder.path and other.begun:
+            changed = other.differences(job.config, {}, {"train.seed", *(LENGTH if other.path in planned else ())})
+            changed += [f"{key} differs" for key, _ in origin(other.record).items() - origin(job.metadata).items()]
+            require(
+                not changed, f"{other.path} would be averaged with other runs: {'; '.join(changed)}. Use a new --out."
+            )
+
+
+def finish(folder: RunFolder, planned: Plan, init_from: str | Path | None) -> None:
+    job, validation = set_up(config := planned[folder.path], folder, init_from)
+    with hosts.together():
+        if not folder.begun or folder.longer_length(job.config):
+            require_like_its_seeds(job, folder, planned)
     try:
         job.fit(folder)  # of a finished run, this only checks that it is ours
         if not hosts.from_first(samples_file(folder, config.data).exists()):
-            save_pictures(load_run(folder.path), validation.images, folder, job.preview)
+            save_pictures(load_run(folder.path), validation.images, job.preview)
     except Diverged as error:
         say(str(error))
         with hosts.together():
