@@ -1,14 +1,15 @@
 """CIFAR-10 bits/dim against training time, beside the published results.
 
-python -m scripts.records_picture RUN... --out docs/pictures/records.png
+python -m scripts.records_picture --run RUN TEST_BITS_PER_DIM --run ... --out docs/pictures/records.png
 """
 
 import argparse
 
 from matplotlib.figure import Figure
 
-import image_transformer as it
 from image_transformer.plots import COLOURS, literal
+from image_transformer.run import folder_of
+from image_transformer.training.monitoring import read_metrics
 
 # Their authors' test figures, without augmentation. Where the training time is known, in seconds, they are points.
 PUBLISHED_LEVELS = {"Image Transformer": 2.90, "PixelSNAIL": 2.85, "Sparse Transformer": 2.80}
@@ -21,28 +22,20 @@ TICKS = {"1 min": 60, "10 min": 600, "1 h": 3600, "10 h": 36000, "4 days": 4 * 8
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("runs", nargs="+")
+    parser.add_argument("--run", nargs=2, action="append", required=True, metavar=("RUN", "SCORE"))
     parser.add_argument("--out", required=True)
     args = parser.parse_args()
 
     figure = Figure(figsize=(8, 4.6), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for path, colour in zip(args.runs, COLOURS, strict=False):
-        run = it.load(path)
-        rows = [row for row in run.metrics if "validation_bits_per_dim" in row]
-        score = it.evaluate(run, unconditional=True)
-        print(f"{path}: {score}")
-        label = f"{rows[-1]['seconds'] / 60:.0f} min on {run.folder.record['devices']}" + ", augmented" * run.augmented
-        axes.plot(
-            *zip(*((row["seconds"], row["validation_bits_per_dim"]) for row in rows), strict=True), ":", color=colour
+    for (path, score), colour in zip(args.run, COLOURS, strict=False):
+        folder, key = folder_of(path), "validation_bits_per_dim"
+        seconds, scores = zip(
+            *((row["seconds"], row[key]) for row in read_metrics(folder.path) if key in row), strict=True
         )
-        axes.plot(
-            rows[-1]["seconds"],
-            score.bits_per_dim,
-            "o",
-            color=colour,
-            label=literal(f"{label}: {score.bits_per_dim:.3f}"),
-        )
+        label = f"{folder.path.name}, {seconds[-1] / 60:.0f} min on {folder.record['devices']}: {score}"
+        axes.plot(seconds, scores, ":", color=colour)
+        axes.plot(seconds[-1], float(score), "o", color=colour, label=literal(label))
     axes.plot([], [], ":", color="grey", label="their validation curves, on a few easier images")
     for name, (seconds, scores, marker) in PUBLISHED_POINTS.items():
         axes.plot(seconds, scores, marker, color="black", markerfacecolor="none", label=name)

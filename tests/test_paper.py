@@ -14,7 +14,7 @@ PAGE = (ROOT / "docs/paper.md").read_text()
     re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) for language in ("python", "toml", "sh")
 )
 TINY = {"[data]": "[data]\nsize = 7", "[model]": "[model]\nlayers = 1", "[train]": "[train]\nvalidations = 2"}
-TINY |= {"--steps 400": "--steps 5", "--steps 2000": "--steps 10", "--seeds 0 1 2": "--seeds 0 1"}
+TINY |= {"--steps 200": "--steps 5", "--steps 1500": "--steps 10", "--seeds 0 1 2": "--seeds 0 1"}
 
 
 def shrunk(text):

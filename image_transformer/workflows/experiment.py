@@ -185,7 +185,7 @@ def preview(model: ImageModel, config: Config, validation: Split) -> Preview:
     def sample(weights: Weights) -> bytes:
         return fixed_samples(compiled().with_weights(weights), validation)
 
-    return Preview(sample, samples_suffix(config.data), 32 / config.train.batch_size)
+    return Preview(sample, samples_suffix(config.data), 16 / config.train.batch_size)
 
 
 def portable_name(run: str | Path) -> str:
