@@ -13,7 +13,7 @@ PAGE = (ROOT / "docs/paper.md").read_text()
 (PLUGIN,), (EXPERIMENT,), BLOCKS = (
     re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) for language in ("python", "toml", "sh")
 )
-TINY = {"[data]": "[data]\nsize = 7", "[model]": "[model]\nlayers = 1", "[train]": "[train]\nvalidations = 2"}
+TINY = {"[data]": "[data]\nsize = 7", "[model]": "[model]\nlayers = 1", "validations = 5": "validations = 2"}
 TINY |= {"--steps 200": "--steps 5", "--steps 1500": "--steps 10", "--seeds 0 1 2": "--seeds 0 1"}
 
 
@@ -34,6 +34,7 @@ def test_the_page_gives_a_table_a_figure_samples_and_a_model(tmp_path, monkeypat
             Path(file).write_text(printed)
 
     rows = [line.split("&") for line in Path("table.tex").read_text().splitlines()[4:-2]]
+    assert "window" not in Path("table.tex").read_text().splitlines()[2]
     assert sorted(row[1].strip() for row in rows) == ["", "2", "8"]
     assert [r"$\pm$" in row[3] for row in rows] == [True, False, False]  # only the winner has a test score
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")

@@ -261,6 +261,11 @@ class ImageModel(nnx.Module):
         return any(part.guides and getattr(part, "classes", True) for part in self.conditioners.values())
 
     @property
+    def cost_per_value(self) -> float:
+        """A token costs as much with one channel as with three, so fewer grey images make a CPU's microbatch."""
+        return max(3 / self.order.token_channels, 1)
+
+    @property
     def can_be_guided(self) -> bool:
         return self.has_null_input or "autoguidance" in self.loss_terms
 

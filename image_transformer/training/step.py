@@ -66,12 +66,13 @@ def count_microbatches(share: int, wanted: float) -> int:
     return next((count for count in range(1, share) if count >= wanted and share % count == 0), share)
 
 
-def in_microbatches(batch: Batch, places: Array, train: TrainConfig) -> tuple[Batch, Array]:
+def in_microbatches(batch: Batch, places: Array, train: TrainConfig, cost_per_value: float) -> tuple[Batch, Array]:
     """One device's share of the batch as [microbatches, examples, ...].
 
-    A CPU always takes a little at a time, which is faster and bounds its memory.
+    A CPU always takes a little at a time, which is faster and bounds its memory. Past 32 MB of scratch space,
+    the allocator maps it afresh for every step, and the page faults can halve the speed.
     """
-    values = sum(x.size for x in batch.values())
+    values = cost_per_value * sum(x.size for x in batch.values())
     wanted = max(train.accumulation, values / train.cpu_round_values if devices.platform() == "cpu" else 1)
     count = count_microbatches(len(places), wanted)
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (batch, places))
@@ -88,6 +89,8 @@ def loss_and_metrics(model: Any, batch: Batch, key: Array | None = None) -> dict
 
 
 def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config: OptimizerConfig) -> Step:
+    cost = getattr(nnx.merge(graph, weights), "cost_per_value", 1)
+
     def share_of_loss(weights: Weights, batch: Batch, places: Array, key: Array) -> tuple[Array, Means]:
         keys, real = jax.vmap(jax.random.fold_in, (None, 0))(key, places), places < train.batch_size
         each = loss_and_metrics(nnx.merge(graph, weights), batch, keys)
@@ -112,7 +115,7 @@ def make_step(graph: nnx.GraphDef, weights: Weights, train: TrainConfig, config:
             return jax.tree.map(jnp.add, sums, gradients), shares
 
         zeros = jax.tree.map(jnp.zeros_like, weights)
-        gradients, shares = jax.lax.scan(add, zeros, in_microbatches(batch, places, train))
+        gradients, shares = jax.lax.scan(add, zeros, in_microbatches(batch, places, train, cost))
         return jax.lax.psum(jax.tree.map(jnp.sum, shares), devices.AXIS), jax.tree.map(sum_over_devices, gradients)
 
     @devices.matmul_precision(precision_of(nnx.merge(graph, weights)))

@@ -15,12 +15,13 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from image_transformer import hosts
+from image_transformer.config import Config
 from image_transformer.evaluation.scores import Score, evaluate
 from image_transformer.files import location, write_whole
 from image_transformer.messages import UserError, counted, require, say
 from image_transformer.plots import Point, plot_sweep
 from image_transformer.run import is_shipped, load_run
-from image_transformer.settings import Settings, nearest, read_toml
+from image_transformer.settings import Settings, nearest, read_toml, settings_of
 from image_transformer.tables import as_csv, as_latex, as_markdown
 from image_transformer.training.folder import LENGTH, MEANS, TEST_SCORE, RunFolder
 from image_transformer.training.monitoring import read_metrics
@@ -139,10 +140,14 @@ class Results(list[Trial]):
     def __init__(self, trials: Iterable[Trial]) -> None:
         super().__init__(sorted(trials, key=lambda trial: (fmean(trial.scores or [math.inf]), trial.name)))
         keys = dict.fromkeys(key for trial in self for key in trial.settings)
-        telling = [key for key in keys if key not in {*MEANS, "train.seed"}]
-        self.differing = [key for key in telling if len({as_typed(trial.settings.get(key)) for trial in self}) > 1]
+        self.differing = [key for key in keys if key not in {*MEANS, "train.seed"} and self.differ_in(key)]
         # The command names each trial by its settings, while a Python caller's names say it better than those.
         self.swept = [key for key in keys if any(f",{key}=" in f",{trial.name}" for trial in self)]
+
+    def differ_in(self, key: str) -> bool:
+        """That a kind's setting is absent under another kind is no difference of its own."""
+        optional = settings_of(Config()).get(key, "a kind's") is None
+        return len({as_typed(trial.settings.get(key)) for trial in self if optional or key in trial.settings}) > 1
 
     def __repr__(self) -> str:
         return self.table()
