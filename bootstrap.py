@@ -2,7 +2,8 @@
 
     python3 bootstrap.py [--extra cuda] COMMAND...
 
-It needs only Python: uv is installed into .uv, and uv installs the lock file into .venv.
+It needs only Python: uv is installed into .uv, and uv installs the lock file into .venv. The command
+image-transformer gets only what the package needs. Any other also gets the development tools and the extras they test.
 """
 
 import os
@@ -21,4 +22,6 @@ if __name__ == "__main__":
         venv.create(TOOLS.parent, with_pip=True)
         subprocess.run([TOOLS / "python", "-m", "pip", "install", "--quiet", "uv>=0.9"], check=True)
     uv = str(TOOLS / "uv")
-    os.execv(uv, [uv, "run", "--frozen", "--project", str(PROJECT), "--python", sys.executable, *sys.argv[1:]])
+    options = ["--frozen", "--project", str(PROJECT), "--python", sys.executable]
+    options += ["--no-dev"] * ("image-transformer" in sys.argv[1:])
+    os.execv(uv, [uv, "run", *options, *sys.argv[1:]])

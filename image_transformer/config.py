@@ -19,6 +19,8 @@ STAGE = re.compile(r"stage([1-9]\d?)\.")  # a key that starts like this is one s
 
 @dataclass(frozen=True)
 class Config:
+    """An experiment's settings, as the tables `data`, `model`, `optimizer` and `train`. `read_config` makes one."""
+
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
@@ -23,6 +24,7 @@ def location(path: str | os.PathLike[str]) -> Path:
         return Path(path)
     require(str(path).startswith("gs://"), f"{path} is neither a path nor in a gs:// bucket. Mount its file system.")
     os.environ.setdefault("EPATH_USE_TF", "0")  # or an installed TensorFlow takes over, with errors of its own
+    require(find_spec("gcsfs"), 'A gs:// path needs the extra for buckets: pip install ".[buckets]".')
     import fsspec  # these are slow to import
     from etils import epath
     from gcsfs.retry import HttpError

@@ -15,7 +15,7 @@ from image_transformer.messages import UserError, require
 
 
 def join_hosts(coordinator: str | None = None, count: int | None = None, index: int | None = None) -> None:
-    """Call it on every host before any other use of JAX. With no arguments, JAX detects the cluster."""
+    """Join a multi-host job: call this on every host before using JAX. With no arguments, JAX finds the cluster."""
     devices.use_cores()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     explicit = (coordinator, count, index) != (None, None, None)

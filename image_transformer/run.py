@@ -111,11 +111,11 @@ class Run(Sampler, TrainedModel[Config]):
 
     @property
     def order(self) -> np.ndarray:
-        """Each value has a rank, int [H, W, C], and its distribution depends only on values of lower rank."""
+        """The autoregressive order, as a rank for each value, int [H, W, C]. A value depends only on lower ranks."""
         return self.model.order.ranks()
 
     def bits(self, images: np.ndarray, labels: Labels = None, sources: Sources = None, **given: Any) -> np.ndarray:
-        """The model spends these bits on each value, float32 [N, H, W, C]."""
+        """Each value's negative log-likelihood in bits, float32 [N, H, W, C]. Their mean is bits/dim."""
         given |= {"labels": labels, "sources": sources}
         if not self.takes_tiles(shape := self.shape_of(images)):
             return joined(self.bits_in_batches(picker(self.inputs(images, **given)), len(images)), len(images), shape)
@@ -123,7 +123,7 @@ class Run(Sampler, TrainedModel[Config]):
         return self.tiles.bits(arrays | self.given(arrays))[:, : shape[0], : shape[1]]
 
     def log_probs(self, images: np.ndarray, labels: Labels = None, sources: Sources = None, **given: Any) -> np.ndarray:
-        """Each value has this distribution, float32 [N, H, W, C, levels], in natural logarithms."""
+        """Each value's distribution given the earlier ones, float32 [N, H, W, C, levels], in natural logarithms."""
         arrays = self.inputs(images, labels=labels, sources=sources, **given)
         size = batch_size(layer_bytes(self.model) + math.prod(self.image_shape) * distribution_bytes(self.model))
         batches = mapped(self._log_probs, picker(arrays), len(images), size)
@@ -139,7 +139,7 @@ class Run(Sampler, TrainedModel[Config]):
         sources: Sources = None,
         **given: Any,
     ) -> np.ndarray:
-        """Self-attention has these weights, float32 [layers, heads, H, W], when one value of one image is predicted.
+        """The self-attention weights, float32 [layers, heads, H, W], with which one value of one image is predicted.
 
         Each map sums to one. A token's weight lies on the pixel that the token predicts.
         """
@@ -163,7 +163,7 @@ class Run(Sampler, TrainedModel[Config]):
         return joined((batch[:, layer] for batch in batches), len(images), (config.width,))
 
     def resized(self, height: int, width: int) -> "Run":
-        """The same weights make a model of pictures of another size."""
+        """A run with the same weights, for images of another size. The model must have no absolute positions."""
         config, shape = self.config.model, (height, width, self.image_shape[2])
         require(
             config.positions == "none",

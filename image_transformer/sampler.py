@@ -37,6 +37,7 @@ class Sampler:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes that the model can be given, in the order of their numbers."""
         return getattr(self.conditioners.get("labels"), "classes", ())
 
     @property
@@ -56,7 +57,7 @@ class Sampler:
         guidance: Level = None,
         **given: Any,
     ) -> np.ndarray:
-        """The model samples images, uint8 [count, H, W, C]. Temperature 0 is greedy.
+        """Sample images, uint8 [count, H, W, C]. Temperature 0 is greedy.
 
         Temperature 1 with guidance 1 is the model's own distribution. That is the default, but a cascade has its own.
         """
@@ -72,7 +73,7 @@ class Sampler:
         average: int = 1,
         **given: Any,
     ) -> np.ndarray:
-        """Super-resolution samples one image, uint8 [N, H, W, C], for each low-resolution one."""
+        """Super-resolution: sample one image, uint8 [N, H, W, C], for each low-resolution one."""
         temperature = self.upscaling_temperature if temperature is None else temperature
         upscaler, size = self.upscaler_for(np.shape(sources)[1:]), None
         if (part := upscaler.conditioners.get("sources")) and np.ndim(sources) == 4:
@@ -97,9 +98,9 @@ class Sampler:
         average: int = 1,
         **given: Any,
     ) -> np.ndarray:
-        """Completion keeps each image's top rows and samples the rest. Repeat an image to get several.
+        """Keep each image's top rows and sample the rest. Repeat an image to get several completions.
 
-        Or it samples where a `mask`, bool [H, W] or [N, H, W], is true. A result is the mean of `average` samples.
+        Or sample where a `mask`, bool [H, W] or [N, H, W], is true. A result is the mean of `average` samples.
         """
         given |= {"labels": labels, "sources": sources, "mask": mask}
         batches = self.completions(images, keep_rows, temperature, top_k, top_p, seed, guidance, average, **given)

@@ -11,7 +11,14 @@ from typing import Any
 import image_transformer as it
 from image_transformer.commands import command_line
 from image_transformer.commands.command_line import AddOption, Command, Parser, figure_path, local_path, with_flags
-from image_transformer.constants import FEATURE_SIDE, FEATURES, QUALITY_SAMPLES, REFERENCE_IMAGES, UPSCALING_TEMPERATURE
+from image_transformer.constants import (
+    FEATURE_SIDE,
+    FEATURES,
+    QUALITY_SAMPLES,
+    REFERENCE_IMAGES,
+    UPSCALING_TEMPERATURE,
+    VERSION,
+)
 from image_transformer.files import write_whole
 from image_transformer.messages import require, say, show
 from image_transformer.settings import parse_grid, parse_override
@@ -162,6 +169,7 @@ def per_stage(text: str) -> float | list[float]:
 
 def parser() -> Parser:
     root = Parser(prog="image-transformer", description="Train, score and sample autoregressive image models.")
+    root.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, function: Command, summary: str, hosts: bool = True) -> Parser:

@@ -162,7 +162,7 @@ CHUNK_VALUES = 2**23  # of training images, held at once
 
 
 def examples(run: Run | Cascade, count: int, data: str | Path | None = None, split: str | None = None) -> Arrays:
-    """This gives at most `count` images spread over a split, with the inputs of the run's conditioners.
+    """At most `count` real images spread over a split, with the inputs of the run's conditioners.
 
     They are keywords for its calls, as in `run.bits(**examples)`. The default split is the one that `evaluate` scores.
     """
@@ -174,7 +174,7 @@ def examples(run: Run | Cascade, count: int, data: str | Path | None = None, spl
 def nearest_training_images(
     run: Run | Cascade, images: np.ndarray, count: int = 3, data: str | Path | None = None, names: bool = False
 ) -> tuple[np.ndarray, ...]:
-    """This finds each image's nearest, [N, count, H, W, C], and their RMS distances in grey levels, [N, count].
+    """Each image's nearest training images, [N, count, H, W, C], and their RMS distances in grey levels.
 
     With `names`, a third array has their names, [N, count].
     """

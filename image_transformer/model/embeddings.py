@@ -21,6 +21,8 @@ Neighbours = Float[Array, "channels batch tokens offsets"]  # their values less 
 
 
 class Embedded(NamedTuple):
+    """What an embedding returns: the transformer's `inputs`, and a first `guess` at each pixel from earlier ones."""
+
     inputs: Hidden
     guess: Guess
     neighbours: Neighbours | None = None

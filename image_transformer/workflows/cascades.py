@@ -193,7 +193,7 @@ def dry_run(
     model: type[ImageModel] = ImageModel,
     stage: int | None = None,
 ) -> Forecast | CascadeForecast:
-    """A dry run forecasts `train` by timing a few steps. It is refused where that would be, and writes no run."""
+    """Forecast the size, memory and time of `train` from a few steps. It makes the same checks, and writes no run."""
     if not isinstance(config, CascadeConfig):
         require(stage is None, "--stage is for a cascade, and this experiment has no stages.")
         return forecast(set_up(config, folder := RunFolder(out), init_from, model)[0], folder)
