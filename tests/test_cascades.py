@@ -232,6 +232,13 @@ def test_one_stage_is_trained_again_and_then_for_longer(cascade, experiment, cop
     assert in_use() == ["stage1", "stage2.3", "stage3"] and it.load(copy).settings == again.settings
 
 
+def test_more_steps_continue_every_stage_and_a_callback_is_told_which(experiment, copy):
+    rows = []
+    it.train(it.read_config(experiment, {"train.steps": 5}), copy, callback=rows.append)
+    assert [(row["stage"], row["step"]) for row in rows] == [(1, 5), (2, 5), (3, 5)]
+    assert of_stages(it.read_config(copy / "config.toml"), "train.steps") == [5] * 3
+
+
 def test_an_unfinished_attempt_is_not_in_use(copy):
     shutil.rmtree(shutil.copytree(copy / "stage2", copy / "stage2.2") / "checkpoints/4")
     assert it.load(copy).stages[1].folder.path.name == "stage2"

@@ -7,6 +7,7 @@ import pytest
 from tiny import ROOT, TINY, UPSCALING, call, set_flags
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+NETWORK = str(ROOT / "tests/dinov2")
 SHORT = TINY | {"data.size": 8, "train.steps": 2, "train.validation_images": 4}
 
 
@@ -32,6 +33,10 @@ def test_it_runs_and_draws_every_picture_that_it_shows(path, photos_run, tmp_pat
         "SHARED": SHORT,
     }
     tiny |= {"UPSCALER": SHORT | UPSCALING, "CHANGES": {"a": {}, "b": {"train.steps": 3}}}
+    tiny |= {
+        "CASCADE": "pretrained:fashion",
+        "QUALITY": {"count": 10, "reference": 20, "features": NETWORK, "side": 28},
+    }
     names = {}
     for cell in (cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"):
         exec("".join(cell["source"]), names)

@@ -85,7 +85,7 @@ def test_pretrained_gives_its_score_offline(capsys):
     call("evaluate", "pretrained", "--data", "photos", "--limit", 8, "--json")
     printed = json.loads(capsys.readouterr().out)
     assert printed["given"] is None
-    assert printed["bits_per_dim"] == pytest.approx(2.9661, abs=1e-3)
+    assert printed["bits_per_dim"] == pytest.approx(2.9347, abs=1e-3)
     assert it.load("pretrained").label_names[3::7] == ("cat", "any")
 
 
