@@ -39,10 +39,11 @@ def summaries(folder):
 
 
 def test_a_long_run_has_rows_in_its_first_minute_and_resumes_with_the_same(config, tmp_path, pace, monkeypatch):
-    pace(0.7)
     config = replace(config, {"train.steps": 500_000, "train.sample_every": 0, "train.stop_early": False})
-    for name, stops in {"whole": [150], "stopped": [7, 93, 150]}.items():
-        for stop in stops:
+    # The last stretch is on a faster machine.
+    for name, stops in {"whole": {150: 0.7}, "stopped": {7: 0.7, 93: 0.7, 150: 0.1}}.items():
+        for stop, seconds in stops.items():
+            pace(seconds)
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 interrupt_at(stop, patch)
                 fit(config, RunFolder(tmp_path / name))
