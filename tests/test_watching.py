@@ -46,7 +46,8 @@ def test_a_long_run_has_rows_in_its_first_minute_and_resumes_with_the_same(confi
             pace(seconds)
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 interrupt_at(stop, patch)
-                fit(config, RunFolder(tmp_path / name))
+                job = set_up(config, folder := RunFolder(tmp_path / name), None)[0]
+                job._replace(check_epochs=False).fit(folder)  # whose rows would be all that so few images get
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
     steps = [0, *scores(tmp_path / "whole")]
     assert max(0.7 * (later - earlier) for earlier, later in pairwise([*steps, 150])) < 30
