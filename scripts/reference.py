@@ -5,7 +5,6 @@ python -m scripts.reference
 
 import inspect
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
 import image_transformer as it
@@ -25,10 +24,8 @@ GROUPS = {
     "Configs": "Config CascadeConfig",
     "Parts of your own": "Order Embedding Embedded AttentionPattern Distribution Conditioner LossTerm Optimizer",
 }
-SAMPLING = "classes label_names sample complete upscale"
 MEMBERS = {
-    it.Run: f"bits log_probs order {SAMPLING} attention features resized metrics",
-    it.Cascade: SAMPLING,
+    it.Run: "bits log_probs order classes label_names sample complete upscale attention features resized metrics",
     Results: "table plot records",
 }
 
@@ -38,11 +35,9 @@ def entry(name: str, thing: object, level: int) -> Iterator[str]:
     if inspect.isfunction(thing):
         parameters = (own for own in inspect.signature(thing).parameters.values() if own.name != "self")
         arguments = f"({', '.join(map(as_typed, parameters))})"
-    text = inspect.getdoc(thing.func if isinstance(thing, cached_property) else thing)
-    yield f"{'#' * level} `{name}{arguments}`\n\n{text}"
+    yield f"{'#' * level} `{name}{arguments}`\n\n{inspect.getdoc(thing)}"
     for member in MEMBERS.get(thing, "").split():
-        if thing is not it.Cascade or member in vars(thing):
-            yield from entry(f"{thing.__name__.lower()}.{member}", getattr(thing, member), level + 1)
+        yield from entry(f"{thing.__name__.lower()}.{member}", getattr(thing, member), level + 1)
 
 
 def as_typed(parameter: inspect.Parameter) -> str:
@@ -54,10 +49,9 @@ def as_typed(parameter: inspect.Parameter) -> str:
 def page() -> str:
     parts = [HEAD]
     for title, names in GROUPS.items():
-        parts += [
-            f"## {title}",
-            *(text for name in names.split() for text in entry(f"it.{name}", getattr(it, name), 3)),
-        ]
+        parts.append(f"## {title}")
+        for name in names.split():
+            parts += entry(f"it.{name}", getattr(it, name), 3)
         if title == "Sweeps":
             parts += entry("Results", Results, 3)
     parts.append("## Plots\n\nThese are in `image_transformer.plots`.")

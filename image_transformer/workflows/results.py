@@ -28,6 +28,7 @@ from image_transformer.training.monitoring import read_metrics
 
 RESULTS, FIRST_COLUMNS = "results.csv", ("run", "name", "seed", "status")
 COSTS = {"compute": "flops", "seconds": "seconds", "steps": "steps", "parameters": "parameters"}
+OPTIONAL = {key for key, value in settings_of(Config()).items() if value is None}
 COST_TITLES = {"compute": "training compute, FLOPs", "seconds": "training time, s"}
 
 
@@ -146,8 +147,7 @@ class Results(list[Trial]):
 
     def differ_in(self, key: str) -> bool:
         """That a kind's setting is absent under another kind is no difference of its own."""
-        optional = settings_of(Config()).get(key, "a kind's") is None
-        return len({as_typed(trial.settings.get(key)) for trial in self if optional or key in trial.settings}) > 1
+        return len({as_typed(own.settings.get(key)) for own in self if key in OPTIONAL or key in own.settings}) > 1
 
     def __repr__(self) -> str:
         return self.table()
