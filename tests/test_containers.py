@@ -229,3 +229,21 @@ def test_a_tars_header_is_judged_before_what_it_announces_is_read(tmp_path):
     (tmp_path / "a.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.USTAR_FORMAT)))
     with pytest.raises(UserError, match="expands past"):
         opened(tmp_path / "a.tar.gz")
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_is_read_through_its_index_as_zipfile_reads_it(method, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w", method) as archive:
+        for number, name in enumerate(["b/é.png", "a\\1.png", "c/2.png"]):
+            with archive.open(name, "w", force_zip64=bool(number)) as member:
+                member.write(png(IMAGES[number]))
+    path.write_bytes(b"#!/bin/sh\n" + path.read_bytes())  # as in one that unpacks itself
+    assert labelled(opened(path).first) == {(name, x.tobytes()) for name, x in zip("bac", IMAGES, strict=False)}
+
+
+def test_a_zips_checksums_are_checked(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.pgm", b"P5 2 2 255\nabcd")
+    path.write_bytes(path.read_bytes().replace(b"abcd", b"abce"))
+    with pytest.raises(UserError, match=r"a\.zip/a\.pgm is damaged.*CRC"):
+        opened(path)

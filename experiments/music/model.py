@@ -41,6 +41,7 @@ class MusicModel(nnx.Module):
     def __init__(self, config: ModelConfig, encoding: ModuleType, rngs: nnx.Rngs) -> None:
         self.config, self.period, self.token_shifts = config, encoding.PERIOD, encoding.TOKEN_SHIFTS
         self.start = encoding.VOCABULARY  # stands before the first token
+        self.cost_per_value = 1 if config.kind == "lstm" else 4  # an LSTM is slow on few sequences at a time
         self.tokens = nnx.Embed(self.start + 1, config.width, embedding_init=nnx.initializers.normal(1), rngs=rngs)
         self.places = nnx.Embed(encoding.PERIOD, config.width, rngs=rngs)
         own = config if config.kind == "relative" else config.replace(relative_distance=0)

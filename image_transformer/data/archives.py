@@ -1,6 +1,7 @@
 """Zip and tar archives as trees of members, which the rules for folders read as they do paths on a disk.
 
-A member is only ever read into memory, so no name in an archive can lead anywhere.
+A member is only ever read into memory, so no name in an archive can lead anywhere. The archive's directory is an
+index in the cache, with a line for each file, so a million files take little memory.
 """
 
 import bz2
@@ -12,10 +13,12 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from image_transformer.data.source import cached, stamp_of
 from image_transformer.data.splits import as_text
@@ -24,7 +27,20 @@ from image_transformer.messages import UserError, require
 TARS: dict[str, Callable[..., Any]] = {".tar": open, ".tar.gz": gzip.open, ".tgz": gzip.open}
 TARS |= {".tar.bz2": bz2.open, ".tar.xz": lzma.open}
 LEAST_LIMIT, MOST_EXPANSION, MOST_DEPTH = 2**30, 100, 64
-Row = tuple[str, int, int]  # a file's name, its place in the archive, and its size
+ZIP_FIELDS = (
+    "orig_filename",
+    "compress_type",
+    "compress_size",
+    "flag_bits",
+    "CRC",
+)  # what else it takes to read a file
+
+
+class Row(NamedTuple):
+    name: str
+    place: int  # in the archive's bytes
+    size: int
+    zip_fields: Sequence[Any] = ()
 
 
 def is_archive(path: Path) -> bool:
@@ -64,20 +80,20 @@ def reading(name: object) -> Iterator[None]:
 class Member:
     """A file or a folder of an archive, with as much of a Path's manner as the rules for folders use."""
 
-    __slots__ = ("archive", "children", "name", "parent", "place", "size")
+    __slots__ = ("line", "name", "parent")
 
-    def __init__(self, archive: "Archive", parent: "Member | None", name: str, place: int = -1, size: int = 0) -> None:
-        self.archive, self.parent, self.name, self.place, self.size = archive, parent, name, place, size
-        self.children: Any = {} if place < 0 else None
+    def __init__(self, parent: Any, name: str, line: int = -1) -> None:
+        self.parent, self.name, self.line = parent, name, line  # the line's offset in the index
 
     def __str__(self) -> str:
         return f"{self.parent}/{self.name}" if self.parent else str(self.archive.path)
 
-    def __truediv__(self, name: str) -> "Member":
-        return self.children[name]
-
     def __lt__(self, other: object) -> bool:
         return str(self) < str(other)
+
+    @property
+    def archive(self) -> "Archive":
+        return self.parent.archive
 
     @property
     def suffix(self) -> str:
@@ -88,67 +104,124 @@ class Member:
         return self.name.removesuffix(self.suffix)
 
     def is_dir(self) -> bool:
-        return self.children is not None
+        return isinstance(self, Folder)
 
     def resolve(self) -> "Member":
         return self
 
 
+class Folder(Member):
+    archive: Any = None
+
+    def __init__(self, archive: "Archive", parent: "Folder | None", name: str) -> None:
+        super().__init__(parent, name)
+        self.archive, self.children = archive, dict[str, Member]()
+
+    def __truediv__(self, name: str) -> Member:
+        return self.children[name]
+
+
 class Archive:
+    """Its files are asked for by their lines in the index."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.stamp = path, stamp_of([path])[0]
         self.opener = next((opener for ending, opener in TARS.items() if path.name.lower().endswith(ending)), None)
-        self.root = Member(self, None, path.name)
-        with reading(path):
-            for name, place, size in self.tar_rows() if self.opener else self.zip_rows():
-                self.add(name, place, size)
 
-    def add(self, name: str, place: int, size: int) -> None:
-        """As in unpacking, a later file replaces an earlier one, and a name cannot climb out."""
-        parts, folder = [part for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")], self.root
-        require(0 < len(parts) <= MOST_DEPTH, f"{self.path} is damaged: it has a file named {name[:200]!r}.")
-        for part in parts[:-1]:
-            folder = folder.children.get(part) or folder.children.setdefault(part, Member(self, folder, part))
-            require(folder.is_dir(), f"{self.path} is damaged: {part!r} is both a file and a folder.")
-        folder.children[parts[-1]] = Member(self, folder, parts[-1], place, size)
+    def index(self) -> BinaryIO:
+        return cached(f"{self.path}[members]", self.stamp, "index", self.write_index).open("rb")
 
-    def zip_rows(self) -> Iterator[Row]:
-        self.zip = zipfile.ZipFile(self.path)  # which never gives more than the sizes that it lists
-        require_modest(self.path, sum(info.file_size for info in self.zip.infolist()))
-        for place, info in enumerate(self.zip.infolist()):
-            # A Mac writes UTF-8 without the flag that says so.
-            name = info.filename if info.flag_bits & 0x800 else as_text(info.filename.encode("cp437"))
-            if not name.endswith(("/", "\\")):
-                yield name, place, info.file_size
+    def write_index(self, file: BinaryIO) -> None:
+        def write(row: Row) -> None:
+            parts = [part for part in re.split(r"[/\\]", row.name) if part not in ("", ".", "..")]  # none climbs out
+            require(0 < len(parts) <= MOST_DEPTH, f"{self.path} is damaged: it has a file named {row.name[:200]!r}.")
+            file.write(json.dumps(["/".join(parts), *row[1:]]).encode() + b"\n")
 
-    def tar_rows(self) -> Iterator[Row]:
-        """A tar has no directory, so one is kept in the cache."""
-
-        def write(file: BinaryIO) -> None:
-            with self.stream() as stream:
-                file.writelines(json.dumps(row).encode() + b"\n" for row in files_of_tar(self.path, stream))
-
-        with cached(f"{self.path}[members]", self.stamp, "members", write).open("rb") as index:
-            yield from map(json.loads, index)
-
-    def stream(self) -> IO[bytes]:
-        assert self.opener
-        return self.opener(self.path, "rb")
-
-    def in_reading_order(self, members: list[Member]) -> list[Member]:
-        """A compressed tar can only be read forwards."""
-        return members if self.opener in (None, open) else sorted(members, key=lambda member: member.place)
-
-    def contents(self, members: Iterable[Member]) -> Iterator[bytes]:
         if not self.opener:
-            for member in members:
-                with reading(member):
-                    yield self.zip.read(self.zip.infolist()[member.place])
-            return
-        with reading(self.path), self.stream() as stream:
-            for member in members:
-                stream.seek(member.place)
-                yield stream.read(member.size)
+            return list_zip(self.path, write)
+        with self.opener(self.path, "rb") as stream:
+            for row in files_of_tar(self.path, stream):
+                write(row)
+
+    @contextmanager
+    def tree(self) -> Iterator[Folder]:
+        """As in unpacking, a later file replaces an earlier one."""
+        folders, line = [Folder(self, None, self.path.name)], 0
+        with reading(self.path), self.index() as index:
+            for text in index:
+                folder: Any = folders[0]
+                *above, name = json.loads(text)[0].split("/")
+                for part in above:
+                    if part not in folder.children:
+                        folders.append(folder.children.setdefault(part, Folder(self, folder, part)))
+                    require((folder := folder / part).is_dir(), f"{self.path} is damaged: {part!r} is also a file.")
+                folder.children[name], line = Member(folder, name, line), line + len(text)
+        yield folders[0]
+        for folder in folders:  # without the cycles, its memory is free at once
+            folder.children.clear()
+
+    def rows(self, lines: Iterable[int]) -> Iterator[Row]:
+        with self.index() as index:
+            for line in lines:
+                index.seek(line)
+                yield Row(*json.loads(index.readline()))
+
+    def reading_order(self, lines: np.ndarray) -> np.ndarray:
+        """A compressed tar can only be read forwards."""
+        if self.opener in (None, open):
+            return np.arange(len(lines))
+        return np.fromiter((row.place for row in self.rows(lines)), int).argsort(kind="stable")
+
+    def files(self, lines: Iterable[int]) -> Iterator[tuple[str, bytes]]:
+        """The name and the content of each."""
+        with reading(self.path), self.opener(self.path, "rb") if self.opener else Zip(self.path) as opened:
+            for row in self.rows(lines):
+                with reading(name := f"{self.path}/{row.name}"):
+                    if self.opener:
+                        opened.seek(row.place)
+                    content = opened.read(row.size if self.opener else zip_info(row))
+                yield name, content
+
+
+class Zip(zipfile.ZipFile):
+    """zipfile would hold 500 bytes for each entry of the directory. This hands each to `note`, or else reads none."""
+
+    def __init__(self, path: Path, note: Callable[[zipfile.ZipInfo], None] | None = None) -> None:
+        self.note = note
+        super().__init__(path)
+
+    def _RealGetContents(self) -> None:
+        class Forgetful(list):
+            append: Any = staticmethod(self.note) if self.note else None
+
+            def __setitem__(self, *_: Any) -> None: ...
+
+        if self.note:
+            self.filelist = self.NameToInfo = Forgetful()  # type: ignore[assignment]
+            super()._RealGetContents()  # type: ignore[misc]
+
+
+def list_zip(path: Path, write: Callable[[Row], None]) -> None:
+    expanded = 0  # zipfile never gives more than the sizes that are listed
+
+    def note(info: zipfile.ZipInfo) -> None:
+        nonlocal expanded
+        expanded += info.file_size
+        # A Mac writes UTF-8 without the flag that says so.
+        name = info.filename if info.flag_bits & 0x800 else as_text(info.filename.encode("cp437"))
+        if not name.endswith(("/", "\\")):
+            write(Row(name, info.header_offset, info.file_size, [getattr(info, field) for field in ZIP_FIELDS]))
+
+    Zip(path, note).close()
+    require_modest(path, expanded)
+
+
+def zip_info(row: Row) -> zipfile.ZipInfo:
+    info = zipfile.ZipInfo(row.name)
+    info.header_offset, info.file_size = row.place, row.size
+    for field, value in zip(ZIP_FIELDS, row.zip_fields, strict=True):
+        setattr(info, field, value)
+    return info
 
 
 def files_of_tar(path: Path, stream: IO[bytes]) -> Iterator[Row]:
@@ -166,7 +239,7 @@ def files_of_tar(path: Path, stream: IO[bytes]) -> Iterator[Row]:
             require(not member.issparse(), f"{path} holds the sparse file {member.name}. Unpack it yourself.")
             if member.isreg() or (member.islnk() and member.linkname in rows):
                 rows[member.name] = rows[member.linkname] if member.islnk() else (member.offset_data, member.size)
-                yield member.name, *rows[member.name]
+                yield Row(member.name, *rows[member.name])
         # tarfile takes a damaged or missing header for the end. The real end is zeros, and then gzip's checksum.
         whole = stream.tell() > archive.offset and is_zeros(path, stream, archive.offset)
     require(whole, f"{path} is damaged or cut short, after {len(rows):,} files. Fetch it again.")

@@ -68,13 +68,14 @@ def read_path(path: Path, legacy: bool, codes: bool = False) -> Sources:
 
 
 def read_packed(path: Path) -> Sources:
-    archive = Archive(path)
-    members = {member.name: member for _, member in folders.files_in(archive.root)}
-    arrays.refuse_pickles(path, members.keys())
-    if batches := archive.in_reading_order([members[name] for name in arrays.CIFAR_FILES & members.keys()]):
-        contents = zip((member.name for member in batches), archive.contents(batches), strict=True)
-        return arrays.cifar_sources(path, archive.stamp, dict(contents))
-    return folders.read_directory(archive.root, False)
+    with (archive := Archive(path)).tree() as root:
+        known = arrays.CIFAR_FILES | arrays.CIFAR_PICKLES
+        members = {member.name: member for _, member in folders.files_in(root) if member.name in known}
+        arrays.refuse_pickles(path, members.keys())
+        if batches := [members[name] for name in arrays.CIFAR_FILES & members.keys()]:
+            contents = {member.name: content for member, content in folders.contents(batches)}
+            return arrays.cifar_sources(path, archive.stamp, contents)
+        return folders.read_directory(root, False)
 
 
 def kind_of(path: Path) -> str | None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from image_transformer.data import splits as split_names
-from image_transformer.data.archives import Member
+from image_transformer.data.archives import Folder, Member
 from image_transformer.data.arrays import LABEL_KEYS, numbered, read_arrays, read_digits, read_photos
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
 from image_transformer.data.source import Item, Source, stamp_of
@@ -33,7 +33,7 @@ Place = Any  # a Path, or a Member of an archive
 
 def entries(folder: Place) -> list[Any]:
     """The entries, in an order that is the same on every system, without what systems leave lying around."""
-    with nullcontext(folder.children.values()) if isinstance(folder, Member) else os.scandir(folder) as found:
+    with nullcontext(folder.children.values()) if isinstance(folder, Folder) else os.scandir(folder) as found:
         kept = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
     return sorted((entry for entry in kept if not is_run(entry)), key=lambda entry: composed(entry.name))
 
@@ -42,10 +42,10 @@ def paths_in(folder: Place) -> list[Place]:
     return [folder / entry.name for entry in entries(folder)]
 
 
-def is_run(entry: os.DirEntry[str] | Path | Member) -> bool:
+def is_run(entry: Place) -> bool:
     """A run kept among the data must not add its own samples to it."""
     return entry.is_dir() and all(
-        name in entry.children if isinstance(entry, Member) else Path(entry, name).exists()
+        name in entry.children if isinstance(entry, Folder) else Path(entry, name).exists()
         for name in ("run.json", "config.toml")
     )
 
@@ -92,43 +92,46 @@ def require_no_buried_splits(folder: Path, paths: Sequence[Path]) -> None:
 
 def read_folder(folder: Place, legacy: bool = False, trained: set[str] | None = None) -> Source:
     """Subfolders are classes. For a held-out split, `trained` names the subfolders of the train split."""
-    files = list(files_in(folder))
-    images = [(top, path) for top, path in files if is_image(path, legacy)]
+    images, tops, others = [], [], []  # apart, since pairs would take much more memory
+    for top, path in files_in(folder):
+        if is_image(path, legacy):
+            images.append(path)
+            tops.append(top)
+        else:
+            others.append(path)
     if not legacy and trained is None:
-        require_no_buried_splits(folder, [path for _, path in images])
-    if not legacy and images and (labelled := read_labelled(folder, files)):
+        require_no_buried_splits(folder, images)
+    if not legacy and images and (labelled := read_labelled(folder, images, set(tops), others)):
         return labelled
-    if not legacy and len(tops := {top for top, _ in images}) == 1 and (top := tops.pop()):
+    if not legacy and len(set(tops)) == 1 and (top := tops[0]):
         rest = split_word(top)[1]
         is_class = trained and len(trained) > 1 and top in trained
         if not is_class and (top == composed(folder.name) or (rest and FILLERS.issuperset(rest) and len(top) > 1)):
             # As in val/images or seg_train/seg_train, it is no class.
-            return read_folder(folder / Path(str(images[0][1])).relative_to(str(folder)).parts[0], trained=trained)
-    others = Counter(path.suffix.lower() or "no ending" for _, path in files if not is_image(path, legacy))
-    kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common(5))
+            return read_folder(folder / Path(str(images[0])).relative_to(str(folder)).parts[0], trained=trained)
+    endings = Counter(path.suffix.lower() or "no ending" for path in others)
+    kinds = ", ".join(f"{count:,} with {suffix}" for suffix, count in endings.most_common(5))
     require(
         images,
         f"{folder} holds no PNG, JPEG, WebP, BMP, TIFF, GIF or HEIC images." + f" Its files: {kinds}." * bool(others),
     )
     if others:
         say(f"{folder} also holds files that are not read as images: {kinds}.")
-    classes = sorted({top for top, _ in images} - {""})
+    classes = sorted(set(tops) - {""})
     if empty := [entry.name for entry in entries(folder) if entry.is_dir() and composed(entry.name) not in classes]:
         say(f"These folders in {folder} hold no images, and are not classes: {listed(empty)}.")
     name_of = {top: top if legacy else as_text(top) for top in classes}
     numbers = {name: number for number, name in enumerate(sorted(set(name_of.values())))}
-    labels = [numbers[name_of[top]] if top else -1 for top, _ in images]
-    return read_files(str(folder), [path for _, path in images], labels, list(numbers))
+    labels = [numbers[name_of[top]] if top else -1 for top in tops]
+    return read_files(str(folder), images, labels, list(numbers))
 
 
-def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | None:
+def read_labelled(folder: Place, images: list[Place], tops: set[str], others: list[Place]) -> Source | None:
     """Labels in files take the place of subfolders: the dataset.json of StyleGAN's tool, or WebDataset's .cls."""
-    files = [path for _, path in found]
-    images = [path for path in files if is_image(path)]
-    if table := next((path for path in files if path.name == "dataset.json" and path.parent == folder), None):
-        numbered_only = all(top.isdecimal() for top, path in found if is_image(path))
+    if table := next((path for path in others if path.name == "dataset.json" and path.parent == folder), None):
+        numbered_only = all(map(str.isdecimal, tops))
         with suppress(KeyError, TypeError, ValueError):  # other tools use that name too
-            labels = dict(json.loads(next(contents([table])))["labels"] or ())
+            labels = dict(json.loads(dict(contents([table]))[table])["labels"] or ())
             names = [str(path)[len(str(folder)) + 1 :].replace(os.sep, "/") for path in images]
             absent = [name for name in names if name not in labels] if labels else []
             own = np.array([labels[name] for name in names]) if labels and not absent else None
@@ -138,14 +141,14 @@ def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | Non
             if classes or numbered_only:
                 return read_files(str(folder), images, numbers.tolist(), classes)
         require(not numbered_only, f'{table} is not JSON with a list of "labels". Repair it, or remove it.')
-    if not (sidecars := in_reading_order([path for path in files if path.suffix.lower() == ".cls"])):
+    if not (sidecars := [path for path in others if path.suffix.lower() == ".cls"]):
         return None
 
     def key(path: Place) -> tuple[Place, str]:
         return path.parent, path.name.partition(".")[0]
 
     keys, by_key = set(map(key, images)), {}
-    for path, content in zip(sidecars, contents(sidecars), strict=True):
+    for path, content in contents(sidecars):
         if key(path) in keys:
             require(re.fullmatch(rb"\s*-?\d{1,9}\s*", content), f"{path} must hold a class's number, and nothing else.")
             by_key[key(path)] = int(content)
@@ -155,30 +158,31 @@ def read_labelled(folder: Place, found: list[tuple[str, Place]]) -> Source | Non
     return read_files(str(folder), images, numbers.tolist(), classes) if by_key else None
 
 
-def in_reading_order(paths: list[Place]) -> list[Place]:
-    return paths[0].archive.in_reading_order(paths) if paths and isinstance(paths[0], Member) else paths
-
-
-def contents(paths: list[Place]) -> Iterator[bytes]:
-    return paths[0].archive.contents(paths) if isinstance(paths[0], Member) else map(Path.read_bytes, paths)
+def contents(paths: list[Place]) -> Iterator[tuple[Place, bytes]]:
+    """Each file with its content, in the order that is quickest to read."""
+    if not isinstance(paths[0], Member):
+        return ((path, path.read_bytes()) for path in paths)
+    archive, lines = paths[0].archive, np.array([path.line for path in paths])
+    order = archive.reading_order(lines)
+    return ((paths[n], content) for n, (_, content) in zip(order, archive.files(lines[order]), strict=True))
 
 
 def read_files(name: str, paths: Sequence[Place], labels: Sequence[int], classes: Sequence[str] = ()) -> Source:
-    files: Callable[[], Iterable[Any]]
+    files: Callable[[], Iterable[tuple[str, Any]]]
+    numbers = np.array(labels, np.int32)
     if isinstance(paths[0], Member):
-        label_of, paths = dict(zip(paths, labels, strict=True)), in_reading_order([*paths])
-        labels, files = [label_of[path] for path in paths], partial(contents, paths)
-        stamp, nbytes = paths[0].archive.stamp, sum(path.size for path in paths)
+        archive, lines = paths[0].archive, np.array([path.line for path in paths])
+        stamp, nbytes = archive.stamp, sum(row.size for row in archive.rows(np.sort(lines)))
+        order = archive.reading_order(lines)
+        numbers, files = numbers[order], partial(archive.files, lines[order])
     else:  # a worker reads a file on a disk itself
-        (stamp, nbytes), files = stamp_of(paths), partial(iter, paths)
+        (stamp, nbytes), files = stamp_of(paths), partial(map, lambda path: (str(path), path), paths)
 
     def items() -> Iterator[Item]:
-        return (Item(str(path), file, label) for path, file, label in zip(paths, files(), labels, strict=True))
+        return (Item(*file, int(label)) for file, label in zip(files(), numbers, strict=True))
 
     # A file of labels may change while no picture does.
-    return Source(
-        name, f"{stamp} {zlib.crc32(np.array(labels, np.int32).data)}", len(paths), nbytes, items, tuple(classes)
-    )
+    return Source(name, f"{stamp} {zlib.crc32(numbers.data)}", len(paths), nbytes, items, tuple(classes))
 
 
 BUILT_IN = {"photos": read_photos, "builtin:digits": read_digits}
