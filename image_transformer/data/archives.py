@@ -174,6 +174,7 @@ class Archive:
 
     def files(self, lines: Iterable[int]) -> Iterator[tuple[str, bytes]]:
         """The name and the content of each."""
+        opened: Any
         with reading(self.path), self.opener(self.path, "rb") if self.opener else Zip(self.path) as opened:
             for row in self.rows(lines):
                 with reading(name := f"{self.path}/{row.name}"):

@@ -179,7 +179,7 @@ def read_files(name: str, paths: Sequence[Place], labels: Sequence[int], classes
         (stamp, nbytes), files = stamp_of(paths), partial(map, lambda path: (str(path), path), paths)
 
     def items() -> Iterator[Item]:
-        return (Item(*file, int(label)) for file, label in zip(files(), numbers, strict=True))
+        return (Item(own, content, int(label)) for (own, content), label in zip(files(), numbers, strict=True))
 
     # A file of labels may change while no picture does.
     return Source(name, f"{stamp} {zlib.crc32(numbers.data)}", len(paths), nbytes, items, tuple(classes))
