@@ -220,6 +220,8 @@ def checked(key: str, value: Any, setting: Setting) -> Any:
         return value
     if origin in (Union, UnionType) and arguments[1:] == (type(None),) and default is None:  # TOML leaves None out
         return value if value is None else checked(key, value, Setting(arguments[0], default))
+    if origin in (Union, UnionType) and list(map(get_origin, arguments[1:])) == [tuple]:  # one, or a list
+        return checked(key, value, Setting(arguments[isinstance(value, list | tuple)], default))
     if origin is tuple:
         require(isinstance(value, list | tuple), f"{key} must be a list such as [1, 2], not {value!r}.")
         return tuple(checked(f"Each of {key}", item, Setting(arguments[0], default)) for item in value)

@@ -172,7 +172,7 @@ def test_windows_score_each_token_once_and_crops_keep_their_voices():
     assert (crops[:, 3::4] == chorales.REST).all()
 
 
-@pytest.mark.parametrize(("kind", "window"), [("relative", 12), ("relative", 99), ("absolute", 12), ("lstm", 1)])
+@pytest.mark.parametrize(("kind", "window"), [("relative", [3, 12]), ("relative", 99), ("absolute", 12), ("lstm", 1)])
 def test_cached_decoding_equals_the_full_pass_which_so_sees_no_later_token(kind, window):
     model = random_model(kind=kind, window=window, layers=2, key_value_heads=1, lstm_layers=2)
     tokens = jnp.asarray(np.random.default_rng(0).integers(129, size=(2, 70)))

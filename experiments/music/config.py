@@ -21,7 +21,7 @@ class DataConfig(Table):
 
 class ModelConfig(TransformerConfig):
     kind: Literal["relative", "absolute", "lstm"] = "relative"
-    window: Count = 128  # how many tokens attention sees; one as long as a piece is global attention
+    window: Count | tuple[Count, ...] = 128  # how many tokens attention sees, in all layers or in each
     layers = 3
     width = 96
     heads = 2
@@ -32,6 +32,14 @@ class ModelConfig(TransformerConfig):
     dropout = 0.05
     lstm_layers: Count = 1
     lstm_width: Count = 192
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return self.window if isinstance(self.window, tuple) else (self.window,) * self.layers
+
+    def check(self) -> None:
+        super().check()
+        require(len(self.windows) == self.layers, "model.window is one number, or one for each layer.")
 
 
 @dataclass(frozen=True)

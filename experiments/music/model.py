@@ -51,8 +51,8 @@ class MusicModel(nnx.Module):
 
     def layout(self, length: int) -> Layout:
         places = np.arange(length)[:, None]
-        window = layers.Window(min(self.config.window, length))
-        return Layout((window,) * self.config.layers, places, np.maximum(places - self.token_shifts, -1))
+        windows = tuple(layers.Window(min(size, length)) for size in self.config.windows)
+        return Layout(windows, places, np.maximum(places - self.token_shifts, -1))
 
     def log_probs(
         self,
