@@ -131,7 +131,7 @@ class Trial:
         return [score, spread, self.mean("steps"), self.mean("seconds"), self.name + self.note]
 
 
-def as_typed(value: Any) -> str:
+def setting_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -147,7 +147,7 @@ class Results(list[Trial]):
 
     def differ_in(self, key: str) -> bool:
         """That a kind's setting is absent under another kind is no difference of its own."""
-        return len({as_typed(own.settings.get(key)) for own in self if key in OPTIONAL or key in own.settings}) > 1
+        return len({setting_text(own.settings.get(key)) for own in self if key in OPTIONAL or key in own.settings}) > 1
 
     def __repr__(self) -> str:
         return self.table()
@@ -170,7 +170,7 @@ class Results(list[Trial]):
     def for_a_paper(self) -> tuple[list[str], list[tuple[str, ...]]]:
         """The headings and the rows. A column with nothing in it is left out."""
         keys = [*dict.fromkeys(self.swept + self.differing)] if self.swept else []
-        columns = {key: [as_typed(trial.settings.get(key)) for trial in self] for key in keys}
+        columns = {key: [setting_text(trial.settings.get(key)) for trial in self] for key in keys}
         columns = (columns or {"Model": [trial.name for trial in self]}) | {
             "Validation bits/dim": [(with_spread(own.scores, 3) or own.cells()[0]) + own.note for own in self],
             "Test bits/dim": [with_spread(trial.test_scores, 3) for trial in self],
@@ -214,9 +214,9 @@ class Results(list[Trial]):
                 place: Any = fmean(costs)
             else:
                 place = trial.settings.get(against) if against else trial.name
-            others = [as_typed(trial.settings.get(key)) for key in self.differing if key != against]
+            others = [setting_text(trial.settings.get(key)) for key in self.differing if key != against]
             curves = [read_metrics(run.folder) for run in trial.runs if run.status == "finished"]
-            place = place if place is None or type(place) in (int, float) else as_typed(place)
+            place = place if place is None or type(place) in (int, float) else setting_text(place)
             return Point(trial.name + trial.note, curves, trial.scores, place, str(others))
 
         return plot_sweep([*map(point, trials)], COST_TITLES.get(against, against), figure)
@@ -243,7 +243,7 @@ def write_results(sweep: str | Path) -> None:
     written = None
     with hosts.together():
         while hosts.is_first() and (records := sweep_results(sweep).records()) != written:
-            rows = ([as_typed(x) if isinstance(x, list | bool) else x for x in row.values()] for row in records)
+            rows = ([setting_text(x) if isinstance(x, list | bool) else x for x in row.values()] for row in records)
             write_whole(location(sweep) / RESULTS, as_csv(list(records[0]), rows))
             written = records
 
