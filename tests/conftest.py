@@ -9,6 +9,7 @@ os.environ.setdefault("USERS_ENVIRONMENT", json.dumps(dict(os.environ)))
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of those commands would compile JAX's source again
 
 from image_transformer.commands.command_line import compile_quickly
 
