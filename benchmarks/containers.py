@@ -72,21 +72,27 @@ def write_npz(folder: Path, count: int) -> None:
         np.savez(folder / f"train_{shard}", image=images)
 
 
-def opening(folder: Path) -> tuple[float, float]:
-    """The seconds, and this process's peak MB beyond the page cache. Each worker holds a thousand images at most."""
+def watched_memory() -> list[float]:
+    """A growing list of readings, in MB, of all that this process holds beyond the page cache."""
     readings = []
 
     def watch() -> None:
         while True:
-            readings.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
+            readings.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000)
             time.sleep(0.02)
 
     threading.Thread(target=watch, daemon=True).start()
+    return readings
+
+
+def opening(folder: Path) -> tuple[float, float]:
+    """The seconds, and this process's peak MB. Each worker holds a thousand images at most."""
+    readings = watched_memory()
     start = time.perf_counter()
     open_dataset(DataConfig(source=str(folder))).splits()
     seconds = time.perf_counter() - start
     get_reusable_executor().shutdown()  # or this process would wait minutes for its idle workers
-    return seconds, max(readings) / 1000
+    return seconds, max(readings)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from benchmarks.containers import watched_memory
 from image_transformer import devices
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig
@@ -37,20 +37,12 @@ def time_files(folder: Path, count: int) -> None:
     time_opening(f"{count:,} PNGs", folder)
 
 
-def watch_memory(readings: list[int]) -> None:
-    """Anonymous memory, in kB: all that the process holds beyond the page cache."""
-    while True:
-        readings.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
-        time.sleep(0.02)
-
-
 def time_array(path: Path) -> None:
     array = np.lib.format.open_memmap(path, "w+", np.uint8, (IMAGENET_IMAGES, 32, 32, 3))
     for piece in np.array_split(array, 500):
         piece[:] = random_images(len(piece))
     array.flush()
-    readings: list[int] = []
-    threading.Thread(target=watch_memory, args=(readings,), daemon=True).start()
+    readings = watched_memory()
     time_opening(f"{IMAGENET_IMAGES:,} images in an array", path)
     training = open_dataset(DataConfig(source=str(path))).splits()["train"]
     for size in (32, 256):
@@ -59,7 +51,7 @@ def time_array(path: Path) -> None:
         for step in range(steps):
             jax.block_until_ready(batches(step))
         print(f"batches of {size}: {steps * size / (time.perf_counter() - start):,.0f} images/s")
-    print(f"peak memory beyond the page cache: {max(readings) / 1000:,.0f} MB")
+    print(f"peak memory beyond the page cache: {max(readings):,.0f} MB")
 
 
 if __name__ == "__main__":

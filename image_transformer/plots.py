@@ -29,7 +29,8 @@ __all__ += ["plot_maps", "plot_order", "plot_paired", "plot_positions", "plot_pr
 __all__ += ["BLUE", "COLOURS", "RED", "axes_or_new", "literal", "save_figure"]  # for plots of your own
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+BLUE, RED = COLOURS[0], COLOURS[3]
 
 
 def figure_or_new(figure: Figure | None, width: float, height: float) -> Figure:

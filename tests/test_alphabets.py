@@ -11,7 +11,7 @@ from tiny import CLASSES, TINY, call, fit, noise, opened, pixels, tiny_config, w
 
 import image_transformer as it
 from image_transformer.data.alphabet import Alphabet
-from image_transformer.evaluation.checks import prove
+from image_transformer.evaluation.proof import prove
 from image_transformer.layers.decoding import running_sum
 from image_transformer.model import codes
 from image_transformer.model.image_model import ImageModel

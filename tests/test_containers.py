@@ -247,3 +247,23 @@ def test_a_zips_checksums_are_checked(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"abcd", b"abce"))
     with pytest.raises(UserError, match=r"a\.zip/a\.pgm is damaged.*CRC"):
         opened(path)
+
+
+def test_a_shard_of_one_class_has_the_wrapper_of_the_others(tmp_path):
+    pack(tmp_path / "flowers-001.zip", {"flowers/daisy/0.png": png(IMAGES[0]), "flowers/rose/1.png": png(IMAGES[1])})
+    pack(tmp_path / "flowers-002.zip", {"flowers/rose/2.png": png(IMAGES[2])})
+    assert class_names(opened(tmp_path).first) == ["daisy", "rose", "rose"]
+
+
+def test_a_zips_symbolic_link_is_passed_over(tmp_path):
+    with zipfile.ZipFile(pack(tmp_path / "a.zip", {"a.png": png(IMAGES[0])}), "a") as archive:
+        (link := zipfile.ZipInfo("b.png")).external_attr = 0o120777 << 16
+        archive.writestr(link, "a.png")
+    assert len(opened(tmp_path / "a.zip").first) == 1
+
+
+def test_an_archive_beside_a_train_folder_is_named_as_left_out(tmp_path, capsys):
+    write_pictures(tmp_path, [f"train/{n}.png" for n in range(12)])
+    pack(tmp_path / "test.zip", {"a.png": png(IMAGES[0])})
+    opened(tmp_path)
+    assert "left out: 'test.zip'" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """A run that is given more steps goes on in its folder, and keeps its earlier result."""
 
+import re
 import shutil
 
 import numpy as np
@@ -39,6 +40,16 @@ def test_wsd_has_the_rates_of_any_longer_run_until_it_decays(total):
     np.testing.assert_array_equal(own[:held], longer[:held])
     assert (own[2:held] == 1).all()
     assert 0 < own[-1] <= 9 / total
+
+
+def test_a_default_length_does_not_lengthen_a_run(run, tmp_path):
+    folder = RunFolder(shutil.copytree(run.folder.path, tmp_path / "run"))
+    folder.config_file.write_text(
+        re.sub(r"steps = 12\n(minutes = .*)?", "minutes = 0.5\n", folder.config_file.read_text())
+    )
+    folder.write_record(folder.record | {"stated": ["train.minutes"]})
+    assert folder.longer_length(folder.resumed(it.Config())) is None
+    assert folder.longer_length(folder.resumed(it.read_config(None, {"train.minutes": 1}))) == 24
 
 
 def test_under_inverse_sqrt_it_equals_a_run_that_was_that_long(config, tmp_path):

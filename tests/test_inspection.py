@@ -13,7 +13,7 @@ import image_transformer as it
 from image_transformer import plots
 from image_transformer.layers import attention
 from image_transformer.settings import replace
-from image_transformer.workflows.experiment import curves_figure
+from image_transformer.workflows.report import curves_figure
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from flax import nnx
 from tiny import FAMILIES, call, conditions, noise, random_run, tiny_config
 
 import image_transformer as it
-from image_transformer.evaluation.checks import Codec, prove
+from image_transformer.evaluation.proof import Codec, prove
 from image_transformer.model.image_model import ImageModel
 
 

@@ -15,6 +15,7 @@ from image_transformer.settings import parse_grid
 from image_transformer.tables import as_latex, as_markdown
 from image_transformer.training.configs import owned_keys
 from image_transformer.training.locks import lock
+from image_transformer.workflows.sweeps import under_known_names
 
 
 def test_a_grid_is_every_combination_named_by_what_varies():
@@ -122,6 +123,17 @@ def test_a_run_in_other_hands_is_left_to_them_and_keeps_the_test_set_shut(swept,
         call("evaluate", swept)
 
 
+def test_a_seed_that_has_not_started_is_in_the_table(swept):
+    (swept / "optimizer.learning_rate=0.015,seed=2").mkdir()
+    assert "(2 of 3 seeds finished)" in it.sweep_results(swept).table()
+
+
+def test_a_grid_that_grows_keeps_the_names_of_its_trials(swept, config):
+    grid = parse_grid(["model.layers=1,2", "optimizer.learning_rate=0.015,0.1"], dict.keys)
+    configs = {name: it.read_config(None, settings, config) for name, settings in grid.items()}
+    assert list(under_known_names(configs, swept)) == ["optimizer.learning_rate=0.015", *list(grid)[1:]]
+
+
 def test_only_the_winners_seeds_meet_the_test_set(swept, capsys):
     call("evaluate", swept, "--limit", 2)
     assert not list(swept.glob("*/test_score.json"))
@@ -132,6 +144,7 @@ def test_only_the_winners_seeds_meet_the_test_set(swept, capsys):
     assert (printed["bits_per_dim"], printed["standard_deviation"]) == (fmean(each), stdev(each))
     assert [row["test_bits_per_dim"] for row in rows_of(swept)] == [*map(str, each), "", ""]
 
+    assert it.evaluate_winner(swept, per_image=True).bits_per_dim == fmean(each)
     call("results", swept, "--json")
     assert [json.loads(line)["test_bits_per_dim"] for line in capsys.readouterr().out.splitlines()][:2] == each
     call("results", swept, "--format", "latex")

@@ -67,12 +67,14 @@ def train(args: argparse.Namespace) -> None:
 def sweep(args: argparse.Namespace) -> None:
     from image_transformer.config import single
     from image_transformer.training.configs import owned_keys
+    from image_transformer.workflows.sweeps import under_known_names
 
     base, seed = base_config(args) or it.Config(), {"train.seed": args.seeds[0] if args.seeds else None}
     single(it.read_config(args.experiment, None, base), "A sweep")
     grid = parse_grid(args.set, lambda settings: owned_keys(base, args.experiment, settings))
     configs = {name: it.read_config(args.experiment, with_flags(own, args, seed), base) for name, own in grid.items()}
-    show_results(it.sweep(configs, out := folder_for(args, "-sweep"), args.seeds, args.init_from), args)
+    out = folder_for(args, "-sweep")
+    show_results(it.sweep(under_known_names(configs, out), out, args.seeds, args.init_from), args)
     say(f"The runs are in {out}, with a row for each in results.csv.")
 
 
@@ -117,7 +119,7 @@ def plot(args: argparse.Namespace) -> None:
     from image_transformer.commands.outputs import require_harmless
     from image_transformer.plots import save_figure
     from image_transformer.run import folder_of
-    from image_transformer.workflows.experiment import curves_figure
+    from image_transformer.workflows.report import curves_figure
     from image_transformer.workflows.results import is_sweep, runs_in
 
     if sweeps := [path for path in args.runs if is_sweep(path)]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from image_transformer.data.folders import BUILT_IN, is_run
+from image_transformer.data.built_in import BUILT_IN
+from image_transformer.data.folders import is_run
 from image_transformer.files import in_a_bucket
 from image_transformer.messages import UserError, require
 from image_transformer.settings import read_toml

@@ -5,11 +5,12 @@ index in the cache, with a line for each file, so a million files take little me
 """
 
 import bz2
+import errno
 import gzip
 import json
 import lzma
 import os
-import re
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -73,6 +74,8 @@ def reading(name: object) -> Iterator[None]:
         RuntimeError,
         ValueError,
     ) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # the cache's fault
+            raise
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(f"{name} is damaged, or cannot be read: {cause}. Fetch it again.") from error
 
@@ -133,7 +136,8 @@ class Archive:
 
     def write_index(self, file: BinaryIO) -> None:
         def write(row: Row) -> None:
-            parts = [part for part in re.split(r"[/\\]", row.name) if part not in ("", ".", "..")]  # none climbs out
+            parts = row.name.split("/" if "/" in row.name else "\\")  # some tools on Windows write the second
+            parts = [part for part in parts if part not in ("", ".", "..")]  # so that none climbs out
             require(0 < len(parts) <= MOST_DEPTH, f"{self.path} is damaged: it has a file named {row.name[:200]!r}.")
             file.write(json.dumps(["/".join(parts), *row[1:]]).encode() + b"\n")
 
@@ -166,21 +170,25 @@ class Archive:
                 index.seek(line)
                 yield Row(*json.loads(index.readline()))
 
-    def reading_order(self, lines: np.ndarray) -> np.ndarray:
-        """A compressed tar can only be read forwards."""
-        if self.opener in (None, open):
-            return np.arange(len(lines))
-        return np.fromiter((row.place for row in self.rows(lines)), int).argsort(kind="stable")
+    def in_reading_order(self, members: Sequence[Member]) -> tuple[np.ndarray, np.ndarray]:
+        """The members' numbers and their lines. A compressed tar can only be read forwards."""
+        order, lines = np.arange(len(members)), np.array([member.line for member in members])
+        if self.opener not in (None, open):
+            order = np.fromiter((row.place for row in self.rows(lines)), int).argsort(kind="stable")
+        return order, lines[order]
 
     def files(self, lines: Iterable[int]) -> Iterator[tuple[str, bytes]]:
         """The name and the content of each."""
         opened: Any
         with reading(self.path), self.opener(self.path, "rb") if self.opener else Zip(self.path) as opened:
+            place = None
             for row in self.rows(lines):
                 with reading(name := f"{self.path}/{row.name}"):
-                    if self.opener:
-                        opened.seek(row.place)
-                    content = opened.read(row.size if self.opener else zip_info(row))
+                    if not self.opener:
+                        content = opened.read(zip_info(row))
+                    elif row.place != place:  # to seek back for a hard link would unpack all from the start
+                        opened.seek(place := row.place)
+                        content = opened.read(row.size)
                 yield name, content
 
 
@@ -192,7 +200,9 @@ class Zip(zipfile.ZipFile):
         super().__init__(path)
 
     def _RealGetContents(self) -> None:
-        class Forgetful(list):
+        """zipfile's own private method, which fills a list and a dictionary of the entries."""
+
+        class Forgetful(list):  # it stands in for both
             append: Any = staticmethod(self.note) if self.note else None
 
             def __setitem__(self, *_: Any) -> None: ...
@@ -208,9 +218,9 @@ def list_zip(path: Path, write: Callable[[Row], None]) -> None:
     def note(info: zipfile.ZipInfo) -> None:
         nonlocal expanded
         expanded += info.file_size
-        # A Mac writes UTF-8 without the flag that says so.
-        name = info.filename if info.flag_bits & 0x800 else as_text(info.filename.encode("cp437"))
-        if not name.endswith(("/", "\\")):
+        # A Mac writes UTF-8 without the flag that says so. From Python 3.12, `filename` may come from another field.
+        name = info.orig_filename if info.flag_bits & 0x800 else as_text(info.orig_filename.encode("cp437"))
+        if not name.endswith(("/", "\\")) and not stat.S_ISLNK(info.external_attr >> 16):
             write(Row(name, info.header_offset, info.file_size, [getattr(info, field) for field in ZIP_FIELDS]))
 
     Zip(path, note).close()

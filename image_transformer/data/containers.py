@@ -6,13 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
+from operator import truediv
 from pathlib import Path
 
 import numpy as np
 
 from image_transformer.data import arrays, folders
-from image_transformer.data.archives import Archive, is_archive
+from image_transformer.data.archives import Archive
+from image_transformer.data.built_in import BUILT_IN
+from image_transformer.data.folders import kind_of
 from image_transformer.data.parquet import read_parquet
 from image_transformer.data.source import NOT_INCLUDED, DataConfig, Item, Source, short_hash
 from image_transformer.data.splits import LOOSE_WORDS, SPLIT_WORDS, SPLITS, listed, split_word
@@ -27,8 +31,8 @@ def find_sources(config: DataConfig, legacy: bool = False) -> tuple[str, Sources
     path = Path(config.source).expanduser().resolve()
     name = str(path)
     require(config.source != NOT_INCLUDED, "This run is an export, which does not say where its data is. Give --data.")
-    if config.source in folders.BUILT_IN:
-        name, sources = config.source, folders.BUILT_IN[config.source]()
+    if config.source in BUILT_IN:
+        name, sources = config.source, BUILT_IN[config.source]()
     elif folders.is_tfds(config.source):
         from image_transformer.data.tfds import read_tfds  # slow to import
 
@@ -67,7 +71,7 @@ def read_path(path: Path, legacy: bool, codes: bool = False) -> Sources:
     return {"all": folders.read_files(str(path), [path], [-1])}
 
 
-def read_packed(path: Path) -> Sources:
+def read_archive(path: Path, wrapper: Sequence[str] = ()) -> Sources:
     with (archive := Archive(path)).tree() as root:
         known = arrays.CIFAR_FILES | arrays.CIFAR_PICKLES
         members = {member.name: member for _, member in folders.files_in(root) if member.name in known}
@@ -75,19 +79,24 @@ def read_packed(path: Path) -> Sources:
         if batches := [members[name] for name in arrays.CIFAR_FILES & members.keys()]:
             contents = {member.name: content for member, content in folders.contents(batches)}
             return arrays.cifar_sources(path, archive.stamp, contents)
-        return folders.read_directory(root, False)
+        return folders.read_directory(reduce(truediv, wrapper, root), False)
 
 
-def kind_of(path: Path) -> str | None:
-    kinds = {"archives": is_archive(path), "IDX files": arrays.is_idx(path)}
-    kinds |= {"Parquet files": path.suffix.lower() == ".parquet", "arrays": path.suffix.lower() == ".npz"}
-    return next((kind for kind, fits in kinds.items() if fits), None)
+def shared_wrapper(paths: Sequence[Path]) -> list[str]:
+    """The folders that all these archives have around their classes. One with a single class cannot tell that alone."""
+    above = []
+    for path in paths:
+        with Archive(path).tree() as root:
+            homes = {member.parent for _, member in folders.files_in(root) if folders.is_image(member)}
+            above += [str(home).removeprefix(str(root)).split("/")[1:-1] for home in homes] or [[]]
+    shared = takewhile(lambda names: len(set(names)) == 1 and not split_word(names[0])[0], zip(*above, strict=False))
+    return [names[0] for names in shared]
 
 
-def read_container(path: Path, codes: bool) -> Sources:
+def read_container(path: Path, codes: bool, wrapper: Sequence[str] = ()) -> Sources:
     match kind_of(path):
         case "archives":
-            return read_packed(path)
+            return read_archive(path, wrapper)
         case "arrays":
             return arrays.read_arrays(path, False, alone=False, codes=codes)
         case "IDX files":
@@ -133,7 +142,7 @@ def find_shards(folder: Path) -> dict[str, list[Path]]:
 
 
 def are_parts(folder: Path, paths: Sequence[Path]) -> bool:
-    """The hub may end a shard's name with a hash."""
+    """Whether the names differ only in numbers, and in the hash with which the hub may end them."""
     names = [re.sub(r"-[0-9a-f]{16}(?=\.)", "", str(path.relative_to(folder))) for path in paths]
     return len({re.sub(r"\d+", "0", name) for name in names}) == 1
 
@@ -161,14 +170,16 @@ def read_shards(folder: Path, codes: bool) -> Sources:
 
     def items_of(path: Path, split: str) -> Iterator[Item]:
         with redirect_stderr(io.StringIO()):  # or each note would be said again
-            source = read_container(path, codes)[split]
+            source = read_container(path, codes, wrapper)[split]
         yield from source.items()
 
-    parts = defaultdict(list)
-    for named, paths in find_shards(folder).items():
+    shards, parts = find_shards(folder), defaultdict(list)
+    packed = [path for paths in shards.values() for path in paths if kind_of(path) == "archives"]
+    wrapper = shared_wrapper(packed) if packed[1:] else ()
+    for named, paths in shards.items():
         require_all_there(paths)
         for path in paths:
-            for inner, source in read_container(path, codes).items():
+            for inner, source in read_container(path, codes, wrapper).items():
                 agrees = "all" in (named, inner) or named == inner
                 require(agrees, f"{path} is named as the {named} split, but holds a {inner} one. Name the file itself.")
                 lean = replace(source, items=partial(items_of, path, inner), arrays=None) if paths[1:] else source

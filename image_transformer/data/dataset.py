@@ -31,7 +31,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     return np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
 
 
-def area_sums(images: Any, factor: int) -> Any:
+def square_sums(images: Any, factor: int) -> Any:
     *counts, height, width, channels = images.shape
     squares = images.reshape(*counts, height // factor, factor, width // factor, factor, channels)
     return squares.sum(-4, np.int32).sum(-2)
@@ -39,7 +39,7 @@ def area_sums(images: Any, factor: int) -> Any:
 
 def shrink(images: AnyArray, factor: int) -> AnyArray:
     """Area down-sampling makes the training pairs of super-resolution: it takes the rounded mean of each square."""
-    return ((2 * area_sums(images, factor) + factor**2) // (2 * factor**2)).astype(np.uint8)
+    return ((2 * square_sums(images, factor) + factor**2) // (2 * factor**2)).astype(np.uint8)
 
 
 def hash_of(pixels: np.ndarray) -> int:

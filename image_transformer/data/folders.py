@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from image_transformer.data import splits as split_names
-from image_transformer.data.archives import Folder, Member
-from image_transformer.data.arrays import LABEL_KEYS, numbered, read_arrays, read_digits, read_photos
+from image_transformer.data.archives import Folder, Member, is_archive
+from image_transformer.data.arrays import LABEL_KEYS, is_idx, numbered, read_arrays
 from image_transformer.data.image_files import LEGACY_SUFFIXES, SUFFIXES
 from image_transformer.data.source import Item, Source, stamp_of
 from image_transformer.data.splits import FILLERS, as_text, exact_splits, listed, split_word, splits_among
@@ -162,19 +162,17 @@ def contents(paths: list[Place]) -> Iterator[tuple[Place, bytes]]:
     """Each file with its content, in the order that is quickest to read."""
     if not isinstance(paths[0], Member):
         return ((path, path.read_bytes()) for path in paths)
-    archive, lines = paths[0].archive, np.array([path.line for path in paths])
-    order = archive.reading_order(lines)
-    return ((paths[n], content) for n, (_, content) in zip(order, archive.files(lines[order]), strict=True))
+    order, lines = (archive := paths[0].archive).in_reading_order(paths)
+    return ((paths[n], content) for n, (_, content) in zip(order, archive.files(lines), strict=True))
 
 
 def read_files(name: str, paths: Sequence[Place], labels: Sequence[int], classes: Sequence[str] = ()) -> Source:
     files: Callable[[], Iterable[tuple[str, Any]]]
     numbers = np.array(labels, np.int32)
     if isinstance(paths[0], Member):
-        archive, lines = paths[0].archive, np.array([path.line for path in paths])
+        order, lines = (archive := paths[0].archive).in_reading_order(paths)
         stamp, nbytes = archive.stamp, sum(row.size for row in archive.rows(np.sort(lines)))
-        order = archive.reading_order(lines)
-        numbers, files = numbers[order], partial(archive.files, lines[order])
+        numbers, files = numbers[order], partial(archive.files, lines)
     else:  # a worker reads a file on a disk itself
         (stamp, nbytes), files = stamp_of(paths), partial(map, lambda path: (str(path), path), paths)
 
@@ -185,7 +183,6 @@ def read_files(name: str, paths: Sequence[Place], labels: Sequence[int], classes
     return Source(name, f"{stamp} {zlib.crc32(numbers.data)}", len(paths), nbytes, items, tuple(classes))
 
 
-BUILT_IN = {"photos": read_photos, "builtin:digits": read_digits}
 ARRAY_SUFFIXES = (".npz", ".npy")
 TFDS_FILES = ("dataset_info.json", "features.json")  # in the folder of one prepared data set
 
@@ -198,13 +195,21 @@ def is_array(path: Place) -> bool:
     return isinstance(path, Path) and path.suffix.lower() in ARRAY_SUFFIXES
 
 
+def kind_of(path: Place) -> str | None:
+    """The kind of container that a file is, by its name."""
+    kinds = {"archives": is_archive(path), "IDX files": is_idx(path)}
+    kinds |= {"Parquet files": path.suffix.lower() == ".parquet", "arrays": path.suffix.lower() == ".npz"}
+    return next((kind for kind, fits in kinds.items() if fits), None)
+
+
 def read_directory(folder: Place, legacy: bool, codes: bool = False) -> dict[str, Source]:
     paths = paths_in(folder)
     pictured = [path for path in paths if holds_images(path, legacy)]
     if named := find_splits(paths, pictured, legacy):
         labels = {split: None if legacy else labels_for(path, paths) for split, path in named.items()}
         used = {*named.values(), *labels.values()}
-        if others := [path.name for path in pictured + list(filter(is_array, paths)) if path not in used]:
+        packed = [path for path in paths if is_array(path) or kind_of(path)]
+        if others := [path.name for path in pictured + packed if path not in used]:
             say(f"{folder} has splits, so what lies outside them is left out: {listed(others)}.")
         classes = classes_in(train) if (train := named.get("train")) and train.is_dir() else set()
         trained = {split: None if split == "train" else classes for split in named}

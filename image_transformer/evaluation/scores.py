@@ -13,10 +13,10 @@ from tabulate import tabulate
 
 from image_transformer.cascade import Cascade, size_of
 from image_transformer.constants import UPSCALING_TEMPERATURE
-from image_transformer.data.dataset import Split, area_sums
-from image_transformer.evaluation.checks import Proof, prove
+from image_transformer.data.dataset import Split, square_sums
 from image_transformer.evaluation.held_out import HeldOut, held_out
 from image_transformer.evaluation.native import Files, native_bits
+from image_transformer.evaluation.proof import Proof, prove
 from image_transformer.messages import counted, require, require_library, with_progress
 from image_transformer.pictures import Beside, file_bits_per_dim, to_picture
 from image_transformer.run import Run
@@ -47,7 +47,7 @@ def quality(results: np.ndarray, truths: np.ndarray, sources: np.ndarray) -> Qua
     return Quality(
         psnr=float(10 * np.log10(255**2 / errors).mean()),
         ssim=float(np.mean(ssims)) if ssims else None,
-        consistency=float(np.square((area_sums(results, factor) / factor**2 - sources) / 255).mean()),
+        consistency=float(np.square((square_sums(results, factor) / factor**2 - sources) / 255).mean()),
     )
 
 

@@ -40,8 +40,8 @@ RECORD_TYPES = {"steps": int, "init_from": str, "stated": list, "data": dict, "f
 RECORD_TYPES |= {"data.image_shape": list, "data.classes": list, "diverged": float, "flops_per_example": float}
 # These may change when a run resumes. Data that has moved is the same data: its fingerprint is among the metadata.
 PLACES = {"data.source", "data.data_dir"}
-MEANS = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
-MEANS |= {"train.checkpoint_minutes", "train.log_every", "train.sample_every", "train.keep_every"}
+MAY_CHANGE = {"train.accumulation", "train.cpu_round_values", "train.shard_state", "model.rematerialise"}
+MAY_CHANGE |= {"train.checkpoint_minutes", "train.log_every", "train.sample_every", "train.keep_every"}
 LENGTH = {"train.steps", "train.minutes"}  # which may grow
 
 
@@ -141,7 +141,8 @@ class RunFolder:
         if not self.begun:
             return config
         now, stated = settings_of(config), stated_keys(config) | set(self.record.get("stated", ()))
-        if self.longer_length(config) and self.stopped_early:  # more steps would only overfit more
+        # A default length asks for nothing, and after an early stop more steps would only overfit more.
+        if not stated_keys(config) & LENGTH or (self.longer_length(config) and self.stopped_early):
             stated -= LENGTH
         resumed = settings.replace(self.read_config(type(config)()), {key: now[key] for key in stated & now.keys()})
         if kept := [f"{key} = {value}" for key, value in settings_of(resumed).items() if value != now.get(key, value)]:
@@ -216,7 +217,8 @@ class RunFolder:
                     held.enter_context(lock(self.path))
                     self.require_usable(config, metadata)  # another run may have come before the lock
                     self.start_or_resume(config, metadata, hashes, files)
-                    note_data(self.absolute_path, settings_of(config).get("data.source", ""))
+                    if source := settings_of(config).get("data.source"):
+                        note_data(self.absolute_path, source)
             yield
 
     def require_safe_to_write(self) -> None:
@@ -329,7 +331,7 @@ class RunFolder:
         now = dict(flatten(tables_of(config))) | dict(flatten(metadata))
         return [
             f"{key} was {before.get(key, 'not set')}, now {now.get(key, 'not set')}"
-            for key in sorted((before.keys() | now.keys()) - PLACES - MEANS - ignored)
+            for key in sorted((before.keys() | now.keys()) - PLACES - MAY_CHANGE - ignored)
             if before.get(key) != now.get(key)
         ]
 

@@ -27,7 +27,8 @@ from image_transformer.run import Run, folder_of
 from image_transformer.training.folder import RunFolder, new_record
 from image_transformer.training.monitoring import Callback, Row
 from image_transformer.training.trainer import Job
-from image_transformer.workflows.experiment import Forecast, forecast, portable_name, report, set_up, train_run
+from image_transformer.workflows.experiment import Forecast, forecast, portable_name, set_up, train_run
+from image_transformer.workflows.report import report
 
 Parent = str | Path | None
 FIRST_PREVIEW_SECONDS = 240  # a stage's own sampler is compiled for nothing else

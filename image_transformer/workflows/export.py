@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from image_transformer.cascade import Cascade, size_of, stage_folder, write_config
 from image_transformer.config import Config, read_config
-from image_transformer.data.folders import BUILT_IN
+from image_transformer.data.built_in import BUILT_IN
 from image_transformer.data.source import NOT_INCLUDED
 from image_transformer.data.splits import SPLITS
 from image_transformer.files import in_a_bucket, is_free, replacing, write_whole

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple
@@ -23,7 +23,7 @@ from image_transformer.plots import Point, plot_sweep
 from image_transformer.run import is_shipped, load_run
 from image_transformer.settings import Settings, nearest, read_toml, settings_of
 from image_transformer.tables import as_csv, as_latex, as_markdown
-from image_transformer.training.folder import LENGTH, MEANS, TEST_SCORE, RunFolder
+from image_transformer.training.folder import LENGTH, MAY_CHANGE, TEST_SCORE, RunFolder
 from image_transformer.training.monitoring import read_metrics
 
 RESULTS, FIRST_COLUMNS = "results.csv", ("run", "name", "seed", "status")
@@ -68,7 +68,8 @@ class Outcome(NamedTuple):
 
 def outcome_of(folder: RunFolder, seed: int) -> Outcome:
     if not folder.finished:
-        return Outcome(folder.path, seed, "diverged" if "diverged" in folder.record else "unfinished")
+        diverged = folder.record_file.is_file() and "diverged" in folder.record
+        return Outcome(folder.path, seed, "diverged" if diverged else "unfinished")
     record, end = folder.record, folder.checkpoints.notes(folder.checkpoints.steps()[-1])["running_means"]
     flops = record.get("flops_per_example", 0) * read_toml(folder.config_file)["train.batch_size"] * end["step"]
     try:
@@ -108,7 +109,7 @@ class Trial:
 
     @property
     def test_scores(self) -> list[float]:
-        """Each run's, unless a seed has been added since."""
+        """The test scores, or none unless every seed has one."""
         scores = self.each("test_bits_per_dim")
         return scores if len(scores) == len(self.runs) else []
 
@@ -141,8 +142,8 @@ class Results(list[Trial]):
     def __init__(self, trials: Iterable[Trial]) -> None:
         super().__init__(sorted(trials, key=lambda trial: (fmean(trial.scores or [math.inf]), trial.name)))
         keys = dict.fromkeys(key for trial in self for key in trial.settings)
-        self.differing = [key for key in keys if key not in {*MEANS, "train.seed"} and self.differ_in(key)]
-        # The command names each trial by its settings, while a Python caller's names say it better than those.
+        self.differing = [key for key in keys if key not in {*MAY_CHANGE, "train.seed"} and self.differ_in(key)]
+        # The swept keys are those in the trials' names. A Python caller's own names have none, and stand for them.
         self.swept = [key for key in keys if any(f",{key}=" in f",{trial.name}" for trial in self)]
 
     def differ_in(self, key: str) -> bool:
@@ -224,11 +225,12 @@ class Results(list[Trial]):
 
 def sweep_results(sweep: str | Path) -> Results:
     """The results of every run in a sweep's folder. Reading them builds no model, and so needs no plug-in."""
-    by_name = defaultdict(list)
-    for name, seed, folder in sorted(runs_in(sweep), key=lambda found: found[1]):
+    places, by_name = sorted(places_in(sweep), key=lambda found: -found[1]), defaultdict(list)
+    files = {name: folder.config_file for name, _, folder in places if folder.config_file.is_file()}
+    require(files, f"{sweep} is not the folder of a sweep: it holds none of a sweep's runs.")
+    for name, seed, folder in places[::-1]:  # a seed that has not started counts as unfinished
         by_name[name].append(outcome_of(folder, seed))
-    require(by_name, f"{sweep} is not the folder of a sweep: it holds none of a sweep's runs.")
-    return Results(Trial(name, read_toml(RunFolder(own[0].folder).config_file), own) for name, own in by_name.items())
+    return Results(Trial(name, read_toml(file), by_name[name]) for name, file in files.items())
 
 
 def require_own_results(sweep: str | Path) -> None:
@@ -283,7 +285,7 @@ def evaluate_winner(sweep: str | Path, **options: Any) -> WinnerScore:
     if kept:
         with hosts.together():
             for path, score in zip(winner.folders, scores, strict=True) if hosts.is_first() else ():
-                write_whole(path / TEST_SCORE, json.dumps(asdict(score)) + "\n")
+                write_whole(path / TEST_SCORE, json.dumps(asdict(replace(score, per_image=None))) + "\n")
         write_results(sweep)
     each = [score.bits_per_dim for score in scores]
     spread = stdev(each) if each[1:] else None

@@ -11,19 +11,21 @@ import jax
 from image_transformer import devices, hosts
 from image_transformer.config import Config, single
 from image_transformer.files import location
-from image_transformer.messages import Diverged, counted, require, say
+from image_transformer.messages import Diverged, UserError, counted, require, say
 from image_transformer.run import load_run
-from image_transformer.settings import replace
-from image_transformer.training.folder import LENGTH, RunFolder
+from image_transformer.settings import flatten, read_toml, replace, tables_of
+from image_transformer.training.folder import LENGTH, MAY_CHANGE, PLACES, RunFolder
 from image_transformer.training.locks import Taken, lock
 from image_transformer.training.trainer import Job
-from image_transformer.workflows.experiment import samples_file, save_pictures, set_up
+from image_transformer.workflows.experiment import set_up
+from image_transformer.workflows.report import samples_file, save_pictures
 from image_transformer.workflows.results import (
     Results,
     Trial,
     require_own_results,
     run_folder,
     runs_in,
+    setting_text,
     sweep_results,
     write_results,
 )
@@ -63,6 +65,21 @@ def sweep(
     found = sweep_results(out) if any(runs_in(out)) else []
     trials = (Trial(own.name, own.settings, [run for run in own.runs if run.folder in planned]) for own in found)
     return Results(trial for trial in trials if trial.runs)
+
+
+def under_known_names(configs: Mapping[str, Any], out: str | Path) -> dict[str, Any]:
+    """A grid names a trial by what varies, which changes as it grows. A trial that `out` has keeps its name there."""
+    stored = {name: read_toml(folder.config_file) for name, _, folder in runs_in(out)}
+
+    def is_same(name: str, old: str) -> bool:
+        now, before = dict(flatten(tables_of(configs[name]))), stored[old]
+        free = {key for key in (*PLACES, *MAY_CHANGE, "train.seed") if f"{key}=" not in name + old}
+        return all(setting_text(now.get(key)) == setting_text(before.get(key)) for key in {*now, *before} - free)
+
+    def known(name: str) -> str:
+        return name if name in stored else next((old for old in sorted(stored) if is_same(name, old)), name)
+
+    return {known(name): config for name, config in configs.items()}
 
 
 def take_turn(folder: RunFolder, planned: Plan, init_from: str | Path | None, start: float) -> bool:
@@ -106,11 +123,15 @@ def finish(folder: RunFolder, planned: Plan, init_from: str | Path | None) -> No
             require_like_its_seeds(job, folder, planned)
     try:
         job.fit(folder)  # of a finished run, this only checks that it is ours
-        if not hosts.from_first(samples_file(folder, config.data).exists()):
-            save_pictures(load_run(folder.path), validation.images, job.preview)
     except Diverged as error:
         say(str(error))
         with hosts.together():
             if hosts.is_first():
                 folder.write_record(folder.record | {"diverged": time.time()})
+    else:
+        if not hosts.from_first(samples_file(folder, config.data).exists()):
+            try:
+                save_pictures(load_run(folder.path), validation.images, job.preview)
+            except UserError as error:  # such as too little memory to sample, which need not hold up the other runs
+                say(f"{folder.path} has no samples: {error}")
     jax.clear_caches()  # or every run's compiled programs would stay in memory
