@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 import zipfile
+from array import array
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -72,9 +73,9 @@ def write_npz(folder: Path, count: int) -> None:
         np.savez(folder / f"train_{shard}", image=images)
 
 
-def watched_memory() -> list[float]:
+def watched_memory() -> array:
     """A growing list of readings, in MB, of all that this process holds beyond the page cache."""
-    readings = []
+    readings = array("d")  # Python's floats, scattered over the heap, would keep freed memory from going back
 
     def watch() -> None:
         while True:
