@@ -15,7 +15,7 @@ from experiments.music.__main__ import main
 from experiments.music.config import ModelConfig
 from experiments.music.corpus import Crops, Windows, read_corpus
 from experiments.music.midi import write_midi
-from experiments.music.model import MusicDecoder, MusicModel
+from experiments.music.model import HeldKeys, MusicDecoder, MusicModel
 from experiments.music.run import MusicRun
 from image_transformer.layers.decoding import decode
 from image_transformer.training.monitoring import read_metrics
@@ -174,18 +174,27 @@ def test_windows_score_each_token_once_and_crops_keep_their_voices():
 
 @pytest.mark.parametrize(("kind", "window"), [("relative", [3, 12]), ("relative", 99), ("absolute", 12), ("lstm", 1)])
 def test_cached_decoding_equals_the_full_pass_which_so_sees_no_later_token(kind, window):
-    model = random_model(kind=kind, window=window, layers=2, key_value_heads=1, lstm_layers=2)
-    tokens = jnp.asarray(np.random.default_rng(0).integers(129, size=(2, 70)))
+    settings = {"layers": 2, "key_value_heads": 1, "lstm_layers": 2, "held_keys": window != 99}
+    model = random_model(performances, kind=kind, window=window, **settings)
+    tokens = jnp.asarray(np.random.default_rng(0).choice([60, 61, 62, 188, 189, 190, 256, 387], (2, 70)))
 
     def keep_and_record(seen, log_probs, positions, channel):
         return seen.at[:, positions].set(log_probs), tokens[:, positions]
 
-    seen, _ = jax.jit(lambda: decode(MusicDecoder(model, 70), 2, keep_and_record, jnp.zeros((2, 70, 129))))()
+    seen, _ = jax.jit(lambda: decode(MusicDecoder(model, 70), 2, keep_and_record, jnp.zeros((2, 70, 388))))()
     np.testing.assert_allclose(seen, jax.jit(lambda: model.log_probs(tokens)[0])(), atol=1e-4)
 
 
-def random_model(**settings):
-    return with_random_weights(lambda rngs: MusicModel(ModelConfig(**SIZES | settings), chorales, rngs))
+def random_model(encoding=chorales, **settings):
+    return with_random_weights(lambda rngs: MusicModel(ModelConfig(**SIZES | settings), encoding, rngs))
+
+
+def test_the_held_keys_are_those_struck_and_not_released():
+    tokens, down, expected = np.random.default_rng(0).choice([0, 1, 127, 128, 129, 255, 256, 388], 60), {1}, []
+    for token in tokens:
+        down = down | {token} if token < 128 else down - {token - 128}
+        expected.append(np.isin(range(128), [*down]))
+    np.testing.assert_array_equal(HeldKeys.after(tokens[None], np.eye(128, dtype=int)[1:2])[0], expected)
 
 
 @pytest.mark.parametrize("kind", ["relative", "absolute"])
@@ -245,18 +254,10 @@ def test_an_lstm_trains_on_a_folder_of_performances_and_continues_one(tmp_path):
         save(
             tmp_path / f"midi/{number}.mid", [event for n in range(20) for event in note(9 * n, 9 * n + 5, 60 + number)]
         )
-    music(
-        "train",
-        "--data",
-        tmp_path / "midi",
-        "--out",
-        tmp_path / "run",
-        "--steps",
-        3,
-        "--model",
-        "lstm",
-        *set_flags(TINY),
-    )
+    train = ["train", "--data", tmp_path / "midi", "--out", tmp_path / "run", "--model", "lstm", *set_flags(TINY)]
+    for steps in (2, 3):
+        music(*train, "--steps", steps)
+        assert MusicRun(tmp_path / "run").model.held_keys
     music("generate", tmp_path / "run", "--opening", tmp_path / "midi/0.mid", "--out", tmp_path / "new.mid")
     assert len(MusicRun(tmp_path / "run").pieces(data=shutil.copytree(tmp_path / "midi", tmp_path / "copy"))) == 1
     given, written = (np.sort(performances.read(tmp_path / name)) for name in ("midi/0.mid", "new.mid"))

@@ -30,6 +30,7 @@ class ModelConfig(TransformerConfig):
     relative_distance = 128  # of the relative model only
     macaron = False
     dropout = 0.05
+    held_keys: bool | None = None  # whether it is told which keys are down; unless set, in a new run on performances
     lstm_layers: Count = 1
     lstm_width: Count = 192
 

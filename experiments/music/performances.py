@@ -7,6 +7,7 @@ import numpy as np
 from experiments.music.midi import NOTE, read_midi
 
 ON, OFF, SHIFT, VELOCITY, VOCABULARY = 0, 128, 256, 356, 388  # each kind's first token
+KEYS = 128
 STEPS_PER_SECOND = 100  # which is also the longest shift
 PERIOD, TOKEN_SHIFTS = 1, (1, 2)
 TRANSPOSITIONS, STRETCHES = range(-3, 4), (1.0, 0.95, 0.975, 1.025, 1.05)

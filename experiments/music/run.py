@@ -28,6 +28,10 @@ def train(config: Config, out: str | Path) -> "MusicRun":
     corpus = read_corpus(data.source, data.augment, legacy=is_legacy(folder))
     encoding, pieces, validation = ENCODINGS[corpus.kind], corpus.splits["train"], corpus.splits["validation"]
     say(f"{sum(map(len, pieces)):,} training tokens in {counted(len(pieces), corpus.kind[:-1])}.")
+    if config.model.held_keys is None:
+        held = folder.read_config(Config()).model.held_keys if folder.begun else corpus.kind == "performances" or None
+        config = replace(config, model=config.model.replace(held_keys=held))
+    require(corpus.kind == "performances" or not config.model.held_keys, "model.held_keys is for performances.")
     model = build(partial(MusicModel, config.model, encoding), config.train.seed)
     examples = Crops(pieces + corpus.stretched, encoding, data.length, data.augment), Windows(validation, data.length)
     metadata = {"kind": corpus.kind, "fingerprint": fingerprint(piece_digests(pieces), piece_digests(validation))}
