@@ -65,7 +65,7 @@ def skewed_attention(
 ) -> Attended:
     """Relative attention along a sequence. Each tile of queries sees the stretch of keys that it ends.
 
-    With `value_table`, each value also gains a vector for its offset.
+    With `value_table`, each value also gains a vector for its offset, as in Shaw et al. and tensor2tensor.
     """
     length, heads, head_dim = queries.shape[1:]
     tile = min(pattern.tile, TILE, length)
