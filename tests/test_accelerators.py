@@ -136,6 +136,7 @@ def test_a_step_takes_the_microbatches_that_fit_and_gives_the_same_result(as_if_
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), found, expected)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_small_card_says_its_microbatches(run, config, as_if_on_a_t4, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(devices, "memory_limit", lambda: 1000)
     it.train(config, tmp_path)

@@ -142,6 +142,7 @@ def planted(count, levels):
     return steps.cumsum(1) % levels, (np.log2(levels) + 3) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [False, True])
 def test_noise_and_a_planted_rule_score_their_entropy(tokens, tmp_path):
     array, entropy = planted(4000, 5) if tokens else (grids(4000, 5), np.log2(5))
@@ -154,6 +155,7 @@ def test_noise_and_a_planted_rule_score_their_entropy(tokens, tmp_path):
     assert score.nats_per_image == pytest.approx(16 * np.log(2) * score.bits_per_dim)
 
 
+@pytest.mark.slow
 def test_the_commands_write_pictures_at_full_contrast_and_arrays_as_levels(data, tmp_path):
     it.train(it.read_config(None, TINY | {"data.source": data, "data.levels": 2, "train.steps": 1}), tmp_path / "run")
     for out in ("a.npy", "folder"):
@@ -162,6 +164,7 @@ def test_the_commands_write_pictures_at_full_contrast_and_arrays_as_levels(data,
     assert np.array_equal(Image.open(tmp_path / "folder/sample-00000.png"), 255 * levels[0])
 
 
+@pytest.mark.slow
 def test_the_commands_take_and_give_codes(tmp_path, capsys):
     np.savez(tmp_path / "a.npz", codes=(known := grids(30, 300, (4, 4, 2))), labels=np.arange(30) % 2)
     settings = ["data.tokens=true", "data.levels=300", "model.conditioning=class", "model.layers=1", "model.width=16"]

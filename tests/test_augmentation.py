@@ -46,6 +46,7 @@ def test_training_scores_the_changed_image_given_the_change_and_scoring_the_imag
     np.testing.assert_array_equal(np.isclose(told, untold, rtol=1e-5), same)
 
 
+@pytest.mark.slow
 def test_its_figures_are_labelled(run, config, tmp_path):
     augmented = it.train(replace(config, {"model.augmentation": 1}), tmp_path)
     assert "trained with augmentation" in str(it.evaluate(augmented))

@@ -101,6 +101,7 @@ def test_a_faulty_cascade_is_refused(experiment, overrides, message):
         it.read_config(experiment, overrides)
 
 
+@pytest.mark.slow
 def test_each_stage_trains_on_the_input_of_the_next(cascade):
     sizes = [it.examples(stage, 24, split="train") for stage in cascade.stages]
     assert [own["images"].shape[1] for own in sizes] == [2, 4, 8]
@@ -109,6 +110,7 @@ def test_each_stage_trains_on_the_input_of_the_next(cascade):
     assert {"samples.png", "curve.png"} <= {path.name for path in cascade.folder.path.iterdir()}
 
 
+@pytest.mark.slow
 def test_samples_are_those_of_the_stages_in_turn(cascade):
     """The cascade takes a few at a time, and its twin all at once."""
     from image_transformer.cascade import seed_for
@@ -125,6 +127,7 @@ def test_samples_are_those_of_the_stages_in_turn(cascade):
     assert cascade.sample(0).shape == (0, *SHAPE)
 
 
+@pytest.mark.slow
 def test_given_levels_take_the_place_of_the_stored_ones(cascade):
     stored = cascade.sample(6)
     np.testing.assert_array_equal(cascade.sample(6, [0.9, 0.8, 0.6], guidance=[3, 2, 1]), stored)
@@ -136,6 +139,7 @@ def test_given_levels_take_the_place_of_the_stored_ones(cascade):
         cascade.stages[0].sample(6, [1, 1])
 
 
+@pytest.mark.slow
 def test_the_score_is_the_sum_of_the_stages_and_is_proved(cascade, capsys):
     call("evaluate", cascade.folder.path, "--prove", 5, "--json")
     printed, examples = json.loads(capsys.readouterr().out), it.examples(cascade, 5)
@@ -149,6 +153,7 @@ def test_the_score_is_the_sum_of_the_stages_and_is_proved(cascade, capsys):
     assert "an upper bound" in str(it.evaluate(cascade))
 
 
+@pytest.mark.slow
 def test_completion_keeps_whole_rows_of_the_smallest_image(cascade):
     images = noise(6, SHAPE)
     hidden = np.concatenate([images[:, :4], noise(6, SHAPE, 1)[:, 4:]], 1)
@@ -159,6 +164,7 @@ def test_completion_keeps_whole_rows_of_the_smallest_image(cascade):
         cascade.complete(images, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2])
 def test_upscaling_starts_at_the_stage_that_takes_the_size(cascade, stage):
     sizes = next(cascade.stages_in_batches(cascade.blank(6), 0, None, None, None, 0, None))
@@ -167,6 +173,7 @@ def test_upscaling_starts_at_the_stage_that_takes_the_size(cascade, stage):
         cascade.upscale(noise(2, (3, 3, 3)))
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_cascade(cascade, tmp_path):
     run, small = cascade.folder.path, shrink(noise(1, SHAPE), 2)
     write_pictures(tmp_path, ["small.png"], small), write_pictures(tmp_path, ["large.png"], noise(1, SHAPE))
@@ -184,6 +191,7 @@ def test_the_commands_take_a_cascade(cascade, tmp_path):
     assert (tmp_path / "test.html").read_text().count('"temperature": "stored"') == 5
 
 
+@pytest.mark.slow
 def test_a_stopped_cascade_resumes_to_the_same_weights(cascade, experiment, tmp_path, monkeypatch):
     step, taken = Trainer.step, []
 
@@ -206,6 +214,7 @@ def test_a_stopped_cascade_resumes_to_the_same_weights(cascade, experiment, tmp_
         np.testing.assert_array_equal(weights(ours), weights(theirs))
 
 
+@pytest.mark.slow
 def test_one_stage_is_trained_again_and_then_for_longer(cascade, experiment, copy):
     def in_use():
         return [folder.path.name for folder in stage_folders(RunFolder(copy))]
@@ -232,6 +241,7 @@ def test_one_stage_is_trained_again_and_then_for_longer(cascade, experiment, cop
     assert in_use() == ["stage1", "stage2.3", "stage3"] and it.load(copy).settings == again.settings
 
 
+@pytest.mark.slow
 def test_more_steps_continue_every_stage_and_a_callback_is_told_which(experiment, copy):
     rows = []
     it.train(it.read_config(experiment, {"train.steps": 5}), copy, callback=rows.append)
@@ -239,11 +249,13 @@ def test_more_steps_continue_every_stage_and_a_callback_is_told_which(experiment
     assert of_stages(it.read_config(copy / "config.toml"), "train.steps") == [5] * 3
 
 
+@pytest.mark.slow
 def test_an_unfinished_attempt_is_not_in_use(copy):
     shutil.rmtree(shutil.copytree(copy / "stage2", copy / "stage2.2") / "checkpoints/4")
     assert it.load(copy).stages[1].folder.path.name == "stage2"
 
 
+@pytest.mark.slow
 def test_fine_tuning_goes_stage_by_stage_on_pictures_without_classes(cascade, tmp_path):
     write_pictures(tmp_path / "mine", [f"{number}.png" for number in range(12)], noise(12, (9, 11, 3)))
     call(
@@ -259,6 +271,7 @@ def test_fine_tuning_goes_stage_by_stage_on_pictures_without_classes(cascade, tm
     assert np.isin(cascade.folder.training_hashes(), tuned.folder.training_hashes()).all()
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_and_nothing_is_changed(run, experiment, copy, tmp_path):
     def contents():
         return {path: path.read_bytes() for folder in (copy, run.folder.path) for path in folder.glob("*.*")}
@@ -287,6 +300,7 @@ def test_what_does_not_fit_is_refused_and_nothing_is_changed(run, experiment, co
     assert contents() == before and not (copy / "stage2.2").exists() and not list(tmp_path.glob("a*"))
 
 
+@pytest.mark.slow
 def test_a_dry_run_adds_up_the_stages_and_writes_nothing(experiment, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(Trainer, "seconds_per_step", lambda *_: 0.5)
     call("train", experiment, "--out", tmp_path / "a", "--dry-run", "--json")
@@ -295,6 +309,7 @@ def test_a_dry_run_adds_up_the_stages_and_writes_nothing(experiment, tmp_path, c
     assert printed["parameters"] == sum(stage["parameters"] for stage in printed["stages"])
 
 
+@pytest.mark.slow
 def test_an_exported_cascade_samples_and_scores_as_it_did(cascade, experiment, tmp_path):
     exported, data = it.load(it.export(cascade, tmp_path / "a")), cascade.config.data.source
     np.testing.assert_array_equal(exported.sample(6), cascade.sample(6))

@@ -23,6 +23,7 @@ def test_every_image_counts_once(run, data, batch_size, limit):
     assert score.standard_error == pytest.approx(each.std(ddof=1) / np.sqrt(len(each)), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_evaluate_prints_only_json_and_the_same_on_three_devices(run):
     printed = json.loads(launch("evaluate", run.folder.path, "--json", "--batch-size", 4, devices=3).stdout)
     expected = it.evaluate(run)
@@ -80,6 +81,7 @@ def test_a_mistake_gets_its_cause_and_leaves_no_files(run, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_misspelt_setting_is_refused_before_any_data_is_read():
     arguments = ["-X", "importtime", "-m", "image_transformer", "train", "--set", "model.layer=2"]
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
@@ -95,6 +97,7 @@ def test_python_calls_refuse_other_arrays(run):
             run.bits(images)
 
 
+@pytest.mark.slow
 def test_the_quickstart(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     call("train", "--steps", 2, "--set", "train.validation_images=4", "--set", "data.size=8", *set_flags(TINY))
@@ -117,6 +120,7 @@ def test_brief_commands_compile_quickly_and_keep_the_users_flags(arguments, own,
     assert (first, len(added)) == (own, quick)
 
 
+@pytest.mark.slow
 def test_an_export_opens_without_orbax():
     code = "import sys, image_transformer as it; it.load('pretrained:fashion'); assert 'orbax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

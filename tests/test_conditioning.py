@@ -64,6 +64,7 @@ def test_guidance_extrapolates_from_any_class_to_the_label():
     assert (images != run.sample(2, top_p=1e-9, labels=[0, 2])).any()
 
 
+@pytest.mark.slow
 def test_sample_gives_a_labelled_row_for_each_class(class_run, tmp_path):
     call("sample", class_run.folder.path, "-n", 2, "--out", tmp_path / "all.png")
     expected = contact_sheet(class_run.sample(6, labels=np.repeat(CLASSES, 2)), CLASSES)
@@ -78,6 +79,7 @@ def test_sample_gives_a_labelled_row_for_each_class(class_run, tmp_path):
     np.testing.assert_array_equal([Image.open(f) for f in files], class_run.sample(6, labels=[2, 2, 0, 0, 3, 3]))
 
 
+@pytest.mark.slow
 def test_evaluate_matches_classes_by_name(class_run, tmp_path):
     images = write_pictures(tmp_path / "some", ["bee/1.png", "café/1.png"])
     score = it.evaluate(class_run, str(tmp_path / "some"))
@@ -91,6 +93,7 @@ def test_evaluate_matches_classes_by_name(class_run, tmp_path):
     assert it.evaluate(class_run, str(tmp_path / "some")).given is None
 
 
+@pytest.mark.slow
 def test_without_the_label_any_every_image_needs_a_known_class(class_run, tmp_path):
     strict, images = random_run("raster", "class"), replace_fields(Split.of(noise(1)), labels=np.zeros(1, int))
     with pytest.raises(it.UserError, match="no class 'wasp'"):
@@ -103,6 +106,7 @@ def test_without_the_label_any_every_image_needs_a_known_class(class_run, tmp_pa
         it.train(replace(class_run.config, settings), tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [(), ("bee", "wasp")])
 def test_fine_tuning_starts_new_classes_as_any(class_run, tmp_path, classes):
     images = noise(9)
@@ -115,6 +119,7 @@ def test_fine_tuning_starts_new_classes_as_any(class_run, tmp_path, classes):
         np.testing.assert_allclose(tuned.bits(images, own), class_run.bits(images, parents), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_fine_tuning_gains_changes_and_loses_classes_and_keeps_the_rest(run, config, tmp_path):
     images = noise(9)
 
@@ -169,6 +174,7 @@ def test_training_pairs_are_area_down_sampled(factor):
     np.testing.assert_array_equal(shrink(image, factor)[0], area_resize(image[0], 6 // factor, 12 // factor))
 
 
+@pytest.mark.slow
 def test_upscale_shows_input_bicubic_samples_and_any_truth(upscale_run, tmp_path, capsys):
     truth, small = noise(1), noise(1, (2, 3, 3), seed=1)
     write_pictures(tmp_path, ["large.png", "small.png"], [truth[0], small[0]])
@@ -197,6 +203,7 @@ def test_the_quality_figures():
     assert quality(flat, truths, shrink(truths, 2)).psnr == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_evaluate_adds_those_figures_beside_bicubics(upscale_run, data, capsys):
     capsys.readouterr()
     call("evaluate", upscale_run.folder.path, "--json", "--temperature", 0)
@@ -206,6 +213,7 @@ def test_evaluate_adds_those_figures_beside_bicubics(upscale_run, data, capsys):
     assert printed["bicubic"] == vars(quality(bicubic(sources, 2), truths, sources))
 
 
+@pytest.mark.slow
 def test_a_model_is_given_both_a_class_and_a_low_resolution_image(class_run, tmp_path):
     both = replace(class_run.config, UPSCALING | {"model.conditioning": ["class", "small_image"]})
     run = it.train(both, tmp_path / "run", class_run.folder.path)
@@ -222,6 +230,7 @@ def test_a_model_is_given_both_a_class_and_a_low_resolution_image(class_run, tmp
     np.testing.assert_allclose(np.take_along_axis(guided, large[..., None], -1)[..., 0], guided.max(-1), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_encoder_without_cross_attention_is_causal_and_adds_each_vector_to_its_own_square():
     run = random_run("wavefront", "small_image", cross_attention=False)
     assert it.check(run).decoding < 2e-3
@@ -234,6 +243,7 @@ def test_an_encoder_without_cross_attention_is_causal_and_adds_each_vector_to_it
     assert len(np.unique(first[0])) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditioning", ["none", ("class", "small_image")])
 def test_autoguidance_also_leads_away_from_the_guide(conditioning):
     """Greedy samples are the likeliest values under the formula, worked out from forward passes."""

@@ -52,6 +52,7 @@ def test_a_default_length_does_not_lengthen_a_run(run, tmp_path):
     assert folder.longer_length(folder.resumed(it.read_config(None, {"train.minutes": 1}))) == 24
 
 
+@pytest.mark.slow
 def test_under_inverse_sqrt_it_equals_a_run_that_was_that_long(config, tmp_path):
     config = replace(config, {"optimizer.schedule": "inverse_sqrt", "optimizer.average_decay": 0.9})
     fit(replace(config, {"train.steps": 20}), RunFolder(tmp_path / "whole"))
@@ -61,6 +62,7 @@ def test_under_inverse_sqrt_it_equals_a_run_that_was_that_long(config, tmp_path)
     assert scores(folder.path) == scores(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_under_wsd_it_goes_on_from_before_the_decay(finished, long_from_the_start, wsd, tmp_path, monkeypatch):
     grown = shutil.copytree(finished, tmp_path / "grown")
     assert it.dry_run(wsd(40), grown).steps == 40
@@ -78,6 +80,7 @@ def test_under_wsd_it_goes_on_from_before_the_decay(finished, long_from_the_star
     assert (grown / "earlier/20-steps/samples.png").read_bytes() == (finished / "samples.png").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_crash_while_making_way_loses_nothing(finished, long_from_the_start, wsd, tmp_path, monkeypatch):
     folder, remove = RunFolder(shutil.copytree(finished, tmp_path / "grown")), Checkpoints.remove
 
@@ -94,6 +97,7 @@ def test_a_crash_while_making_way_loses_nothing(finished, long_from_the_start, w
     assert outcome(folder.path / "earlier/20-steps") == outcome(finished)
 
 
+@pytest.mark.slow
 def test_under_linear_it_says_that_the_rate_goes_back_up(run, config, tmp_path, capsys, monkeypatch):
     grown = shutil.copytree(run.folder.path, tmp_path / "grown")
     monkeypatch.setattr(Trainer, "validate", lambda *_: {"metric": 99.0})
@@ -105,6 +109,7 @@ def test_under_linear_it_says_that_the_rate_goes_back_up(run, config, tmp_path, 
     assert (longer.metrics[-1]["step"], longer.validation) == (24, run.validation)
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_keeps_its_length(run, config, tmp_path, capsys):
     copy = shutil.copytree(run.folder.path, tmp_path / "copy")
     notes = copy / "checkpoints/12/notes/metadata"
@@ -114,6 +119,7 @@ def test_a_run_that_stopped_early_keeps_its_length(run, config, tmp_path, capsys
     assert RunFolder(copy).record["steps"] == max(scores(copy)) == 12
 
 
+@pytest.mark.slow
 def test_more_minutes_add_steps_in_proportion(run, tmp_path):
     folder = RunFolder(shutil.copytree(run.folder.path, tmp_path / "timed"))
     folder.config_file.write_text(folder.config_file.read_text().replace("\nsteps = 12", "\nminutes = 2.0"))
@@ -122,6 +128,7 @@ def test_more_minutes_add_steps_in_proportion(run, tmp_path):
         assert folder.checkpoints.steps()[-1] == 18
 
 
+@pytest.mark.slow
 def test_what_cannot_go_on_is_refused_and_left_as_it_is(finished, wsd, tmp_path):
     copy = shutil.copytree(finished, tmp_path / "copy")
     for step in range(17):

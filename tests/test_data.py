@@ -85,6 +85,7 @@ def test_an_interrupted_build_leaves_nothing_to_be_found():
     assert cached("source", "stamp", "kind", lambda file: file.write(b"whole")).read_bytes() == b"whole"
 
 
+@pytest.mark.slow
 def test_a_folder_smaller_than_a_batch_trains_moves_and_is_scored_without_a_leak(config, tmp_path):
     images = write_pictures(tmp_path / "mine", [f"{name}/{n}.png" for name in ("cat", "ant") for n in range(2)])
     config = with_settings(config, {"data.source": str(tmp_path / "mine")})
@@ -100,6 +101,7 @@ def test_a_folder_smaller_than_a_batch_trains_moves_and_is_scored_without_a_leak
     assert it.evaluate(run, str(moved), "all").bits_per_dim == pytest.approx(run.bits(images).mean())
 
 
+@pytest.mark.slow
 def test_only_images_that_a_run_or_its_parent_never_saw_are_scored(run, config, data, tmp_path):
     other = write_splits(tmp_path / "other", validation=2, test=2, train=4)
     child = it.train(with_settings(config, {"data.source": other}), tmp_path / "child", run.folder.path)
@@ -109,6 +111,7 @@ def test_only_images_that_a_run_or_its_parent_never_saw_are_scored(run, config, 
         assert (score.split, score.images) == ("all not trained on", 30)
 
 
+@pytest.mark.slow
 def test_held_out_splits_lose_the_images_that_the_weights_were_trained_on(run, config, data, tmp_path):
     seen, new, other = np.load(data / "train.npz")["image"], noise(4, seed=7), write_splits(tmp_path / "other", train=1)
     np.savez(other / "train.npz", image=noise(5, seed=8))
@@ -197,6 +200,7 @@ def test_few_pictures_each_give_regions_to_every_split(tmp_path, count, height, 
     assert len(np.unique(np.concatenate(covered), axis=0)) == sum(map(len, covered))
 
 
+@pytest.mark.slow
 def test_one_picture_trains_and_only_its_unseen_regions_are_scored(config, tmp_path, capsys):
     write_pictures(tmp_path, ["one.png"], places(1))
     settings = {"data.source": tmp_path / "one.png", "data.fit": "patches", "data.size": 4, "data.width": 6}
@@ -209,6 +213,7 @@ def test_one_picture_trains_and_only_its_unseen_regions_are_scored(config, tmp_p
     assert banded.among(whole.marks).all()
 
 
+@pytest.mark.slow
 def test_classes_matter_only_where_labels_are_used(config, tmp_path, capsys):
     names = ["train/n01/images/1.png", "train/n02/images/1.png", "val/images/1.png", "test/images/1.png"]
     write_pictures(tmp_path / "tiny", names)

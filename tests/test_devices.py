@@ -55,6 +55,7 @@ def on_two_hosts(start, *arguments):
     return [start(command(*arguments, *options, index), 1) for index in (0, 1)]
 
 
+@pytest.mark.slow
 def test_devices_hosts_and_ways_to_save_memory_change_no_result(run, tmp_path, start):
     def train(name, devices, *options):
         script = ROOT / "tests/train_each_kind.py"
@@ -93,6 +94,7 @@ def test_devices_hosts_and_ways_to_save_memory_change_no_result(run, tmp_path, s
         assert scores(path) == pytest.approx(scores(tmp_path / "one/none"), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_and_stops_both(run, tmp_path, start):
     arguments = ("train", run.folder.config_file, "--out", tmp_path, "--minutes", 0.2)
     first, second = on_two_hosts(start, *arguments)
@@ -110,6 +112,7 @@ def test_a_signal_to_one_host_saves_and_stops_both(run, tmp_path, start):
     assert "Another host has stopped" in refused[1]
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_are_refused(run, tmp_path, start):
     train = ("train", run.folder.config_file, "--out", tmp_path, "--coordinator", free_address(), "--hosts", 2)
     for host in [start(command(*train, "--host-index", index, "--seed", index), 1) for index in (0, 1)]:
@@ -133,6 +136,7 @@ def compiled_step(settings):
     return make_step(graph, weights, config.train, config.optimizer).lower(state, batch, 0, 1).compile()
 
 
+@pytest.mark.slow
 def test_each_way_to_save_memory_saves_it_and_only_gradients_are_sent():
     plain = compiled_step({})
     assert "all-reduce" in plain.as_text()
@@ -155,5 +159,6 @@ def test_rematerialising_keeps_less_for_the_gradient():
     assert kept(True) < 0.5 * kept(False)
 
 
+@pytest.mark.slow
 def test_incomplete_host_options_are_refused_at_once():
     assert "--hosts N and a --host-index" in launch("train", "--coordinator", "127.0.0.1:1").stderr

@@ -27,6 +27,7 @@ def without(modules, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_dry_run_forecasts_the_run_and_writes_nothing(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     call("train", run.folder.config_file, "--steps", 400, "--dry-run", "--json")
@@ -42,6 +43,7 @@ def test_a_dry_run_is_refused_where_the_run_would_be(run, config):
         it.dry_run(replace(config, {"train.seed": 1}), run.folder.path)
 
 
+@pytest.mark.slow
 def test_training_needs_only_what_it_uses(run, tmp_path):
     unused = "constriction tensorboardX skimage tensorflow_datasets gcsfs google_crc32c"
     result = without(unused, "train", run.folder.config_file, "--out", tmp_path)
@@ -50,6 +52,7 @@ def test_training_needs_only_what_it_uses(run, tmp_path):
     assert scores(tmp_path) == scores(run.folder.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "arguments", "cure"),
     [

@@ -24,6 +24,7 @@ STAGES = {f"stage{n}": stage.config for n, stage in enumerate(it.read_config("ci
 CONFIGS = {path.stem: it.read_config(path) for path in EXPERIMENTS} | STAGES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_it_trains_at_a_tiny_size(path, data, tmp_path):
     size = 4 if it.read_config(path).data.fit == "patches" else None
@@ -36,6 +37,7 @@ def test_it_trains_at_a_tiny_size(path, data, tmp_path):
     assert np.isfinite(read_metrics(tmp_path)[-1]["validation_bits_per_dim"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", CASCADES, ids=lambda path: path.stem)
 def test_a_cascades_last_stage_trains_at_a_tiny_size(path, data, tmp_path):
     settings = {"data.source": str(data), "data.size": 4, "train.steps": 1, "model.encoder_layers": 1}

@@ -36,6 +36,7 @@ def test_half_precision_only_rounds(run, tmp_path):
     np.testing.assert_array_equal(weights(half), weights(run).astype(np.float16))
 
 
+@pytest.mark.slow
 def test_it_can_be_fine_tuned_and_no_export_names_a_path(exported, data, tmp_path):
     call("train", "--init-from", exported, "--data", data, "--steps", 1, "--out", tmp_path / "tuned")
     for folder in (exported, it.export(it.load(tmp_path / "tuned"), tmp_path / "second")):
@@ -43,6 +44,7 @@ def test_it_can_be_fine_tuned_and_no_export_names_a_path(exported, data, tmp_pat
             assert str(tmp_path.parent).encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
 def test_the_ema_is_exported_where_that_is_what_is_scored(config, tmp_path):
     averaged = it.train(replace(config, {"optimizer.average_decay": 0.9}), tmp_path / "run")
     np.testing.assert_array_equal(weights(it.load(it.export(averaged, tmp_path / "export"))), weights(averaged))
@@ -83,6 +85,7 @@ def test_a_class_name_stays_text_in_the_card():
     assert not set(plain("<b>[a](b) | `c` *d* _e_\n# f")) & set("<>[]()|`*_\n")
 
 
+@pytest.mark.slow
 def test_the_shipped_models_are_small_exports():
     from image_transformer.run import PRETRAINED, SHIPPED
 

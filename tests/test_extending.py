@@ -28,6 +28,7 @@ def succeed(*arguments):
     return result
 
 
+@pytest.mark.slow
 def test_the_plugin_goes_through_every_command(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_parts.py").write_text(PLUGIN)
@@ -64,6 +65,7 @@ def test_the_plugin_goes_through_every_command(data, tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-c", CHECKING], check=True)
 
 
+@pytest.mark.slow
 def test_a_conditioner_and_an_optimiser_of_ones_own(config, tmp_path, capsys):
     (tmp_path / "more.py").write_text(MORE_PARTS)
     load_plugin(tmp_path / "more.py")

@@ -40,6 +40,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.slow
 def test_a_participant_is_told_nothing_and_scored_rightly(run, data, page, tmp_path):
     options = ("--pairs", 4, "--temperature", 0.5, 1, "--seconds", 0.05, "--title", HOSTILE)
     call("human-test", run.folder.path, "--out", tmp_path / "test.html", *options)

@@ -7,6 +7,7 @@ import sys
 from graphlib import TopologicalSorter
 from importlib import import_module
 
+import pytest
 from tiny import ROOT
 
 import image_transformer as it
@@ -81,6 +82,7 @@ def test_nothing_runs_on_import():
         assert not any(isinstance(node, ast.For | ast.Expr | ast.With) for node in statements), path
 
 
+@pytest.mark.slow
 def test_help_does_not_wait_for_jax():
     modules = (
         "image_transformer.commands.main",

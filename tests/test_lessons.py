@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from lessons import filters, residuals
 from scipy.ndimage import correlate
 from scipy.special import softmax
@@ -38,6 +39,7 @@ def test_heads_act_as_a_convolution():
     np.testing.assert_allclose(weights[0, 2, 2, 5], 1, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_only_the_model_with_residuals_keeps_track_of_position():
     kept, lost = residuals.train_shifter(True), residuals.train_shifter(False)
     assert kept.accuracy > 0.95 > 0.5 > lost.accuracy

@@ -168,6 +168,7 @@ def test_splits_keep_repeated_molecules_together(tmp_path):
     assert set(table.splits(seed=1)["test"]) != set(splits["test"])
 
 
+@pytest.mark.slow
 def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
     def printed(*arguments):
         capsys.readouterr()
@@ -197,6 +198,7 @@ def test_it_learns_and_predicts_in_the_units_of_the_file(tmp_path, capsys):
         molecules("train", "--data", data, "--out", tmp_path / "other", "--target", "mass")
 
 
+@pytest.mark.slow
 def test_compare_resumes_runs_of_a_given_time(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(Trainer, "plan", lambda _: Plan(2, 1, 2))
     settings = {f"model.{name}": value for name, value in SIZES.items()} | {"data.buckets": 1, "train.validations": 1}

@@ -219,6 +219,7 @@ def chorale_run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_it_learns_a_cycle_and_goes_on_with_it_past_twice_its_training_length(chorale_run, tmp_path, capsys):
     capsys.readouterr()
     music("evaluate", chorale_run, "--split", "valid", "--json")
@@ -249,6 +250,7 @@ def test_it_learns_a_cycle_and_goes_on_with_it_past_twice_its_training_length(ch
         it.load(chorale_run)
 
 
+@pytest.mark.slow
 def test_an_lstm_trains_on_a_folder_of_performances_and_continues_one(tmp_path):
     for number in range(3):
         save(
@@ -265,6 +267,7 @@ def test_an_lstm_trains_on_a_folder_of_performances_and_continues_one(tmp_path):
     np.testing.assert_allclose(written["start"][:20], given["start"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_notebook(chorale_run, monkeypatch):
     monkeypatch.chdir(ROOT / "experiments/music")
     plt.switch_backend("agg")

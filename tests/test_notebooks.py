@@ -18,6 +18,7 @@ def photos_run(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_and_draws_every_picture_that_it_shows(path, photos_run, tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 from PIL import Image
 from tiny import ROOT, call, launch
 
@@ -21,6 +22,7 @@ def shrunk(text):
     return re.sub("|".join(map(re.escape, TINY)), lambda found: TINY[found[0]], text)
 
 
+@pytest.mark.slow
 def test_the_page_gives_a_table_a_figure_samples_and_a_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("cross.py").write_text(PLUGIN)

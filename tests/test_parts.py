@@ -162,6 +162,7 @@ def test_a_leak_at_one_query_of_a_long_sequence_is_refused_before_it_is_used():
         nnx.eval_shape(lambda model: model.bits({"images": jnp.zeros((1, 200, 200, 1), "uint8")}), model)
 
 
+@pytest.mark.slow
 def test_the_check_finds_each_kind_of_fault():
     class Peeking(ChannelMixture, name="peeking"):
         def log_probs(self, context, values, channel):
@@ -205,6 +206,7 @@ def test_a_constant_array_is_not_silently_trained():
         abstract_image_model(configured(distribution="weighted"), SHAPE, ())
 
 
+@pytest.mark.slow
 def test_a_loss_term_with_weights_trains_them_and_is_dropped_by_fine_tuning(config, tmp_path):
     class Probe(it.LossTerm, name="probe"):
         def __init__(self, config, order, rngs):

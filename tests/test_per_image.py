@@ -62,6 +62,7 @@ def test_a_patch_is_named_by_its_picture_also_among_copies(tmp_path):
     assert "".join(names) == "aaabbbbcddddddddd"
 
 
+@pytest.mark.slow
 def test_whole_pictures_and_codes_have_rows_too(config, tmp_path):
     write_pictures(tmp_path / "own", ["wide.png"], noise(1, (8, 20, 3)))
     score = it.evaluate(it.load("pretrained:photos"), tmp_path / "own", native=True, per_image=True)

@@ -63,6 +63,7 @@ def test_only_patches_do_without_absolute_positions_and_only_by_default():
     assert it.read_config(None, {"model.positions": "learned"}, patches).model.positions == "learned"
 
 
+@pytest.mark.slow
 def test_native_scores_are_the_mean_over_whole_pictures(patch_run, album, tmp_path, capsys):
     call("evaluate", patch_run.folder.path, "--native", "--maps", tmp_path / "maps", "--json")
     printed, pictures = (
@@ -78,6 +79,7 @@ def test_native_scores_are_the_mean_over_whole_pictures(patch_run, album, tmp_pa
         call("evaluate", patch_run.folder.path, "--native", "--maps", tmp_path / "maps")
 
 
+@pytest.mark.slow
 def test_native_scores_leave_out_pictures_that_were_trained_on(patch_run, album, tmp_path):
     new = it.read_images(album / "test/wide.png", None)
     write_pictures(tmp_path, ["a.png", "b.png"], [it.read_images(album / "train/tall.png", None)[0], new[0]])
@@ -85,6 +87,7 @@ def test_native_scores_leave_out_pictures_that_were_trained_on(patch_run, album,
     assert (score.images, score.bits_per_dim) == (1, pytest.approx(patch_run.bits(new).mean()))
 
 
+@pytest.mark.slow
 def test_native_scores_are_refused_where_only_bands_were_held_out(patch_run, album):
     run = it.load(patch_run.folder.path)
     run.config = it.read_config(None, {"data.source": str(album / "train")}, run.config)
@@ -92,6 +95,7 @@ def test_native_scores_are_refused_where_only_bands_were_held_out(patch_run, alb
         it.evaluate(run, album / "test/../train", native=True)
 
 
+@pytest.mark.slow
 def test_the_shipped_models_enlarge_and_repair_a_photograph(tmp_path):
     truth, mask = data.chelsea()[None, 80:128, 140:180], np.eye(48, 40, dtype=bool) | np.eye(48, 40, 1, dtype=bool)
     pictures = shrink(truth, 4)[0], np.where(mask[..., None], 255, truth[0]), np.uint8(255) * mask[..., None]
@@ -112,6 +116,7 @@ def test_the_shipped_models_enlarge_and_repair_a_photograph(tmp_path):
     assert np.abs(repaired[mask]).mean() < 8
 
 
+@pytest.mark.slow
 def test_complete_keeps_each_pictures_size(patch_run, album, tmp_path):
     call(
         "complete",
@@ -127,11 +132,13 @@ def test_complete_keeps_each_pictures_size(patch_run, album, tmp_path):
     assert [Image.open(path).size for path in sorted((tmp_path / "all").iterdir())] == [(9, 21)] * 2 + [(14, 9)] * 2
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_model_of_photographs_takes_patches(patch_run, album, tmp_path):
     call("train", "--init-from", patch_run.folder.path, "--data", album, "--steps", 1, "--out", tmp_path)
     assert ((tuned := it.load(tmp_path)).config.data.fit, tuned.image_shape, tuned.tie) == ("patches", (4, 4, 3), "")
 
 
+@pytest.mark.slow
 def test_mistakes_are_named_and_nothing_is_written(patch_run, album, tmp_path):
     masks = {"black.png": 0, "white.png": 255, "dots.png": 255 * (np.arange(14) % 2)[:, None]}
     write_pictures(tmp_path, masks, [np.full((9, 14, 1), value, np.uint8) for value in masks.values()])

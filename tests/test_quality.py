@@ -128,6 +128,7 @@ def test_a_run_has_a_row_for_each_setting_and_real_features_are_cached(run, real
     assert it.quality(run, real, 8, **OPTIONS).records() == rows[1:] and counts == [8]
 
 
+@pytest.mark.slow
 def test_a_cascade_stores_its_best_setting(config, real, tmp_path, capsys):
     settings = {"data.source": str(real), "model.conditioning": "class", "model.label_dropout": 0.1, "train.steps": 2}
     it.train(it.read_config(None, settings | {"stage1.share": 1, "stage2.share": 1}, config), tmp_path)

@@ -28,6 +28,7 @@ from image_transformer.training.optimizers import Muon
 from image_transformer.training.trainer import Job, Trainer
 
 
+@pytest.mark.slow
 def test_a_run_stopped_between_two_rows_ends_as_an_uninterrupted_one(config, tmp_path, monkeypatch):
     config = replace(config, {"train.steps": 300, "optimizer.average_decay": 0.9})
     it.train(config, tmp_path / "whole")
@@ -41,6 +42,7 @@ def test_a_run_stopped_between_two_rows_ends_as_an_uninterrupted_one(config, tmp
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_minutes_are_turned_into_steps_once_and_sigterm_saves(run, tmp_path):
     arguments = ["train", run.folder.config_file, "--out", tmp_path, "--minutes", 0.1]
     with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
@@ -54,6 +56,7 @@ def test_minutes_are_turned_into_steps_once_and_sigterm_saves(run, tmp_path):
     assert it.load(tmp_path, checkpoint="latest").step == planned
 
 
+@pytest.mark.slow
 def test_kills_at_random_times_lose_nothing(run, tmp_path, request):
     kills, chance, amid_saves = request.config.getoption("kills"), random.Random(0), 0
     train = ["train", run.folder.config_file, "--steps", 40 * kills, "--set", "optimizer.average_decay=0.9", "--out"]
@@ -76,6 +79,7 @@ def test_kills_at_random_times_lose_nothing(run, tmp_path, request):
     assert not list(folder.path.glob("checkpoints/*tmp*"))
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_and_used(config, tmp_path, monkeypatch, capsys):
     validations = iter([9, 5, 3, 4, 6, 7, 8])  # the first is the compilation's
     monkeypatch.setattr(Trainer, "validate", lambda *_: {"metric": next(validations)})
@@ -104,6 +108,7 @@ def test_a_reader_whose_checkpoint_is_replaced_takes_the_new_one(run, tmp_path, 
     assert it.load(copy, checkpoint="latest").step == 13
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten(run, config, tmp_path):
     before = contents(run.folder.path)
     with pytest.raises(it.UserError, match=r"train\.seed was 0, now 1"):
@@ -130,6 +135,7 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_metrics(run, config, tmp
     assert read_metrics(copy) == run.metrics
 
 
+@pytest.mark.slow
 def test_fine_tuning_resumes_without_its_parent_even_from_a_signal_in_the_last_step(run, config, tmp_path, monkeypatch):
     parent = shutil.copytree(run.folder.path, tmp_path / "parent")
     np.save(tmp_path / "grey.npy", noise(9, (8, 12, 1)))
@@ -160,6 +166,7 @@ def test_a_bucket_that_refuses_the_credentials_is_named(monkeypatch):
         call("evaluate", "gs://bucket/run")
 
 
+@pytest.mark.slow
 def test_a_run_among_its_own_data_does_not_change_that_data(config, tmp_path):
     write_pictures(tmp_path, [f"{number}.png" for number in range(9)])
     config = replace(config, {"data.source": tmp_path})
@@ -198,17 +205,20 @@ def fit(model, config, path):
     Job(config, model, examples, examples, "nats").fit(folder)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_names_its_step_and_replaces_no_checkpoint(config, tmp_path):
     with pytest.raises(it.UserError, match="The loss is not finite at step 6"):
         fit(Logarithm(), replace(config, {"train.checkpoint_minutes": 0, "train.validations": 1}), tmp_path)
     assert RunFolder(tmp_path).checkpoints.steps() == [4, 5]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_settings_that_help(config, tmp_path):
     with pytest.raises(it.UserError, match=r"out of memory.*train\.accumulation"):
         fit(Logarithm(values=2**24), config, tmp_path)  # a petabyte, more than can be addressed
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_leaves_the_older_ones(run, tmp_path):
     copy = RunFolder(shutil.copytree(run.folder.path, tmp_path / "copy"))
     shutil.rmtree(copy.path / "checkpoints/12")
@@ -237,6 +247,7 @@ def test_a_damaged_checkpoint_is_named_and_the_others_work(run, tmp_path, damage
     assert it.load(copy, checkpoint=6).step == 6
 
 
+@pytest.mark.slow
 def test_a_folder_from_a_newer_release_is_refused(config, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 99}))
     for attempt in (lambda: it.load(tmp_path), lambda: it.train(config, tmp_path)):
@@ -244,6 +255,7 @@ def test_a_folder_from_a_newer_release_is_refused(config, tmp_path):
             attempt()
 
 
+@pytest.mark.slow
 def test_the_command_that_began_a_run_resumes_it_after_defaults_have_changed(data, tmp_path, monkeypatch, capsys):
     arguments = ["train", "--data", data, "--steps", 4, "--set", "model.width=16", "--out"]
     call(*arguments, tmp_path / "whole")

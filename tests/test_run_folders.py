@@ -25,6 +25,7 @@ def copy(run, tmp_path):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["project [old]", "a**b?|{c}#\\\n" + os.fsdecode(b"caf\xe9") + ".__lock"], ids=ascii)
 def test_a_run_opens_under_any_name(run, tmp_path, name):
     call("train", run.folder.config_file, "--out", tmp_path / name / name)
@@ -63,6 +64,7 @@ def test_training_writes_through_no_link(copy, tmp_path, name):
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"precious": "kept"}
 
 
+@pytest.mark.slow
 def test_linked_files_are_replaced_and_not_written_through(copy, tmp_path):
     for name in ("config.toml", "metrics.jsonl", "curve.png"):
         (copy / name).symlink_to((copy / name).rename(tmp_path / name))
@@ -109,6 +111,7 @@ def test_the_traceback_is_there_for_the_asking():
             call(*arguments)
 
 
+@pytest.mark.slow
 def test_what_libraries_report_is_shortened_and_not_lost():
     script = """
 import argparse, logging

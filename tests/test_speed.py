@@ -82,6 +82,7 @@ def test_the_operations_of_the_papers_model():
     assert forward_operations(model) == pytest.approx(2 * 3072 * weights + 12 * 4 * 512 * pairs)
 
 
+@pytest.mark.slow
 def test_benchmark_prints_a_json_row_for_each_job():
     options = ["--jobs", "train", "complete", "--batch-sizes", 3, "--seconds", 0, *set_flags(TINY | {"data.size": 4})]
     rows = [json.loads(line) for line in launch("benchmark", "--json", *options).stdout.splitlines()]
@@ -89,6 +90,7 @@ def test_benchmark_prints_a_json_row_for_each_job():
     assert all(row["images_per_s"] * row["seconds"] == pytest.approx(3) and row["peak_memory_mb"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 def test_profile_writes_a_trace_and_leaves_training_as_it_is(run, config, tmp_path):
     traced = it.train(config, tmp_path, profile=True)
     assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))

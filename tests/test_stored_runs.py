@@ -30,6 +30,7 @@ FAMILIES |= {"music": music, "music_lstm": music, "translation": translation, "m
 READINGS = json.loads((ROOT / "tests/stored_runs/1/readings.json").read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_gives_its_scores_and_resumes(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/stored_runs/{version}", tmp_path / "copy"))
@@ -53,6 +54,7 @@ def outputs(name):
     return (run := it.load(name)).bits(**it.examples(run, 2)).mean(-1).ravel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_stopped_run_of_the_first_release_opens_and_ends_as_it_did_there(name, tmp_path, monkeypatch):
     """That release wrote the archive: each run, its command, and its outputs when stopped and when resumed."""
@@ -94,6 +96,7 @@ def test_fine_tuning_refuses_other_channels(run, config, tmp_path):
         it.train(replace(config, {"data.channels": 1}), tmp_path, run.folder.path)
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_parents_model_and_gentler_rates(run, tmp_path):
     np.save(tmp_path / "mine.npy", it.examples(run, 11)["images"])
     call(

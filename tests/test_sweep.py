@@ -28,6 +28,7 @@ def test_a_grid_is_every_combination_named_by_what_varies():
     assert parse_grid([], dict.keys) == {"base": {}}
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_its_runs_and_skips_finished_ones(run, tmp_path, capsys):
     sweep = ["sweep", run.folder.config_file, "--out", tmp_path, "--set", "optimizer.learning_rate=1e30,0.015"]
     capsys.readouterr()
@@ -99,6 +100,7 @@ def best_scores(sweep, rate):
     return [min(filter(None, scores(folder, "validation").values())) for folder in folders]
 
 
+@pytest.mark.slow
 def test_processes_share_a_sweep_and_leave_one_whole_table(shared, run):
     out, said = shared
     trained = [own.count("Compiled in") for own in said]
@@ -112,6 +114,7 @@ def test_processes_share_a_sweep_and_leave_one_whole_table(shared, run):
     assert scores(out / rows[0]["run"]) == scores(run.folder.path)
 
 
+@pytest.mark.slow
 def test_a_run_in_other_hands_is_left_to_them_and_keeps_the_test_set_shut(swept, grid, capsys):
     name = "optimizer.learning_rate=0.0001,seed=1"
     shutil.rmtree(swept / name / "checkpoints/12")
@@ -123,17 +126,20 @@ def test_a_run_in_other_hands_is_left_to_them_and_keeps_the_test_set_shut(swept,
         call("evaluate", swept)
 
 
+@pytest.mark.slow
 def test_a_seed_that_has_not_started_is_in_the_table(swept):
     (swept / "optimizer.learning_rate=0.015,seed=2").mkdir()
     assert "(2 of 3 seeds finished)" in it.sweep_results(swept).table()
 
 
+@pytest.mark.slow
 def test_a_grid_that_grows_keeps_the_names_of_its_trials(swept, config):
     grid = parse_grid(["model.layers=1,2", "optimizer.learning_rate=0.015,0.1"], dict.keys)
     configs = {name: it.read_config(None, settings, config) for name, settings in grid.items()}
     assert list(under_known_names(configs, swept)) == ["optimizer.learning_rate=0.015", *list(grid)[1:]]
 
 
+@pytest.mark.slow
 def test_only_the_winners_seeds_meet_the_test_set(swept, capsys):
     call("evaluate", swept, "--limit", 2)
     assert not list(swept.glob("*/test_score.json"))
@@ -155,6 +161,7 @@ def test_only_the_winners_seeds_meet_the_test_set(swept, capsys):
     assert (heading[2], winner[2]) == ("Test bits/dim", rf"{fmean(each):.3f} $\pm$ {stdev(each):.3f}")
 
 
+@pytest.mark.slow
 def test_the_figure_has_each_settings_mean_and_band(swept):
     by_step, by_rate = it.sweep_results(swept).plot(figure=Figure()).axes
     for rate, curve, band in zip(RATES, by_step.lines, by_step.collections, strict=True):
@@ -167,6 +174,7 @@ def test_the_figure_has_each_settings_mean_and_band(swept):
     assert by_compute.lines[0].get_xdata()[0] == float(rows_of(swept)[0]["flops"]) > 12 * 3 * 1000
 
 
+@pytest.mark.slow
 def test_mistakes_about_a_sweep_are_named_and_change_nothing(swept, grid, run, tmp_path):
     (tmp_path / "results.csv").write_text("my,own\n")
     other = write_splits(tmp_path / "other", train=9, validation=2, test=2)

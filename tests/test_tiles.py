@@ -40,6 +40,7 @@ def whole_pass(run, function, batch, *settings):
     return np.asarray(whole.on_one_device(function)(batch, *settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "size"),
     [("plain", (41, 77)), ("plain", (3, 2)), ("classes", (37, 35)), ("upscaler", (48, 75)), ("inpainter", (70, 67))],
@@ -51,6 +52,7 @@ def test_tiles_give_the_bits_of_one_whole_pass(kind, size):
     np.testing.assert_allclose(run.bits(images, **given), expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [("plain", (19, 200)), ("upscaler", (27, 201)), ("inpainter", (47, 190))])
 def test_tiles_draw_what_one_whole_pass_draws(kind, size):
     """The top choice needs no noise, and holes that are far apart make the tiles skip passes."""
@@ -139,6 +141,7 @@ def test_an_average_is_the_mean_of_different_samples():
     assert 0.5 < (errors / (single.std(1) * np.sqrt(2 / 64) + 0.1)).std() < 1.3
 
 
+@pytest.mark.slow
 def test_cooling_leads_an_upscaler_to_its_estimate_which_shrinks_to_the_input():
     run, sources = local_run("upscaler"), 120 + noise(2, (2, 2, 3)) // 64
     estimate = np.asarray(run.model.conditioners["sources"].enlarger(jax.numpy.asarray(sources)))
@@ -147,6 +150,7 @@ def test_cooling_leads_an_upscaler_to_its_estimate_which_shrinks_to_the_input():
     it.check(run)
 
 
+@pytest.mark.slow
 def test_nothing_inside_a_hole_is_seen_and_all_its_sides_are():
     run, images, mask = local_run("inpainter"), noise(1, (6, 6, 3)), np.zeros((6, 6), bool)
     mask[1:4, 1:4] = True

@@ -75,6 +75,7 @@ def test_the_average_follows_the_weights():
     np.testing.assert_allclose(state["average"]["embedding"]["values"]["table"], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_averaged_weights_are_the_ones_validated_and_loaded(run, config, tmp_path):
     averaged = it.train(with_settings(config, {"optimizer.average_decay": 0.9}), tmp_path)
     assert scores(tmp_path) == pytest.approx(scores(run.folder.path), abs=1e-5)
@@ -84,6 +85,7 @@ def test_averaged_weights_are_the_ones_validated_and_loaded(run, config, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_training_can_start_from_another_runs_weights(run, config, tmp_path):
     still = with_settings(config, {"optimizer.learning_rate": 0, "optimizer.muon_learning_rate": 0})
     np.testing.assert_array_equal(weights(it.train(still, tmp_path / "a", run.folder.path)), weights(run))

@@ -236,6 +236,7 @@ def trained(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_it_learns_a_language(trained, tmp_path, capsys):
     capsys.readouterr()
     translation("evaluate", shutil.copytree(trained, tmp_path / "moved"), "--json")
@@ -247,6 +248,7 @@ def test_it_learns_a_language(trained, tmp_path, capsys):
         translation("evaluate", trained, "--data", tmp_path)
 
 
+@pytest.mark.slow
 def test_every_line_gets_one_line(trained, monkeypatch, capsys):
     lines = ["big green red cat", "", "big dog red cat " * 50, " ", "猫 🐈 <s>", "green big dog dog"]
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(lines).encode())))
@@ -268,11 +270,13 @@ def test_a_line_of_many_sentences_is_translated_a_sentence_at_a_time():
         assert in_sentences(line) == [line]
 
 
+@pytest.mark.slow
 def test_no_translation_overwrites_the_runs_text(trained):
     with pytest.raises(SystemExit, match="the data at"):
         translation("translate", trained, "--out", trained.parent / "text/train.de")
 
 
+@pytest.mark.slow
 def test_a_line_is_cut_so_that_its_translation_has_room(trained, tmp_path, monkeypatch):
     copy = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
     copy.write_record(copy.record | {"translation": {"longest": 16}})
@@ -290,6 +294,7 @@ def test_only_training_pairs_are_joined(tmp_path):
     assert (training, validation) == (pytest.approx(50, abs=10), 100)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):
     copy = RunFolder(shutil.copytree(trained, tmp_path / "copy"))
     shutil.rmtree(copy.path / "checkpoints/800")
@@ -300,6 +305,7 @@ def test_a_stopped_run_resumes_and_translates_a_file(trained, tmp_path):
     assert (tmp_path / "new/a.de").read_text() == "Katze rot grün groß\n\n"
 
 
+@pytest.mark.slow
 def test_the_cross_attention_follows_the_words(trained, tmp_path):
     source, target, weights = TranslationRun(trained).cross_attention("red big dog cat")
     assert (source[0], target[0]) == ("▁red", "▁Katze")

@@ -17,6 +17,7 @@ class Penalised(ImageModel):
         return super().loss(batch, key) + 1
 
 
+@pytest.mark.slow
 def test_a_penalty_is_in_the_loss_and_not_in_bits_per_dim(run, config, tmp_path):
     penalised = it.train(config, tmp_path, model=Penalised)
     for split in ("train", "validation"):
@@ -25,6 +26,7 @@ def test_a_penalty_is_in_the_loss_and_not_in_bits_per_dim(run, config, tmp_path)
     assert not any("train_loss" in row for row in run.metrics)
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_only_does_harm_ends_with_the_starting_weights(run, config, tmp_path, capsys):
     harmful = replace(config, {"optimizer.learning_rate": 3, "optimizer.muon_learning_rate": 3})
     tuned = it.train(harmful, tmp_path, run.folder.path)
@@ -34,6 +36,7 @@ def test_fine_tuning_that_only_does_harm_ends_with_the_starting_weights(run, con
     assert scores(tmp_path, "validation")[0] == pytest.approx(it.evaluate(run, split="validation").bits_per_dim)
 
 
+@pytest.mark.slow
 def test_a_small_set_stops_early_at_the_same_step_when_resumed(run, config, data, tmp_path, capsys):
     few = {name: np.load(data / f"{name}.npz")["image"][:6] for name in ("train", "validation", "test")}
     np.savez(tmp_path / "few.npz", **few)

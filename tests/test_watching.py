@@ -38,6 +38,7 @@ def summaries(folder):
             yield from ((event.step, value) for value in event.summary.value)
 
 
+@pytest.mark.slow
 def test_a_long_run_has_rows_in_its_first_minute_and_resumes_with_the_same(config, tmp_path, pace, monkeypatch):
     config = replace(config, {"train.steps": 500_000, "train.sample_every": 0, "train.stop_early": False})
     # The last stretch is on a faster machine.
@@ -53,6 +54,7 @@ def test_a_long_run_has_rows_in_its_first_minute_and_resumes_with_the_same(confi
     assert max(0.7 * (later - earlier) for earlier, later in pairwise([*steps, 150])) < 30
 
 
+@pytest.mark.slow
 def test_a_slow_run_has_a_row_every_ten_to_thirty_seconds(config, tmp_path, pace):
     pace(7)
     job = set_up(replace(config, {"train.steps": 600}), folder := RunFolder(tmp_path), None)[0]
@@ -60,6 +62,7 @@ def test_a_slow_run_has_a_row_every_ten_to_thirty_seconds(config, tmp_path, pace
     assert list(scores(tmp_path)) == list(range(2, 601, 2))
 
 
+@pytest.mark.slow
 def test_rows_have_the_learning_rate_the_gradients_norm_and_the_utilisation(config, tmp_path):
     config = replace(config, {"model.dropout": 0, "train.batch_size": 4, "optimizer.schedule": "inverse_sqrt"})
     job = set_up(config, folder := RunFolder(tmp_path), None)[0]
@@ -75,6 +78,7 @@ def test_rows_have_the_learning_rate_the_gradients_norm_and_the_utilisation(conf
     assert logged | {"step": 12} == pytest.approx(rows[-1])
 
 
+@pytest.mark.slow
 def test_samples_are_of_their_steps_weights_and_change_nothing(run, config, tmp_path):
     watched = it.train(replace(config, {"train.sample_every": 4, "train.keep_every": 4}), tmp_path)
     assert outcome(tmp_path) == outcome(run.folder.path)
@@ -87,6 +91,7 @@ def test_samples_are_of_their_steps_weights_and_change_nothing(run, config, tmp_
     np.testing.assert_array_equal(Image.open(tmp_path / "again.png"), Image.open(io.BytesIO(sheets[4])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cost", "expected"), [(0, [10, 20, 30, 40, 50, 60]), (0.5, [25, 50, 60])])
 def test_samples_take_a_fiftieth_of_the_time(config, tmp_path, pace, cost, expected):
     pace(1)
@@ -95,6 +100,7 @@ def test_samples_take_a_fiftieth_of_the_time(config, tmp_path, pace, cost, expec
     assert sorted(int(path.stem[5:]) for path in (tmp_path / "progress").iterdir()) == expected
 
 
+@pytest.mark.slow
 def test_samples_that_fail_do_not_stop_training(run, config, tmp_path, capsys):
     job = set_up(replace(config, {"train.sample_every": 2}), folder := RunFolder(tmp_path), None)[0]
     job._replace(preview=job.preview._replace(sample=lambda _: 1 / 0)).fit(folder)
@@ -102,6 +108,7 @@ def test_samples_that_fail_do_not_stop_training(run, config, tmp_path, capsys):
     assert outcome(tmp_path) == outcome(run.folder.path)
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_stay_when_a_run_resumes_without_that_setting(config, tmp_path, monkeypatch):
     config = replace(config, {"train.checkpoint_minutes": 0})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -111,6 +118,7 @@ def test_kept_checkpoints_stay_when_a_run_resumes_without_that_setting(config, t
     assert folder.checkpoints.steps() == [2, 4, 6, 11, 12]
 
 
+@pytest.mark.slow
 def test_a_callback_gets_each_row_and_its_error_loses_nothing(run, config, tmp_path):
     rows = []
 
