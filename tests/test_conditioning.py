@@ -15,7 +15,7 @@ import image_transformer as it
 from image_transformer.data.dataset import Split, shrink
 from image_transformer.data.preparing import area_resize
 from image_transformer.evaluation.held_out import labelled_for
-from image_transformer.evaluation.scores import bicubic, quality
+from image_transformer.evaluation.scores import bicubic, fidelity
 from image_transformer.pictures import GAP, HEADING, contact_sheet
 from image_transformer.settings import replace
 
@@ -196,11 +196,11 @@ def test_upscale_shows_input_bicubic_samples_and_any_truth(upscale_run, tmp_path
 def test_the_quality_figures():
     truths = noise(2, (8, 8, 3)) // 2
     flat = shrink(truths, 2).repeat(2, 1).repeat(2, 2)
-    assert quality(flat, truths, shrink(truths, 2)).consistency == 0
-    assert quality(flat + 51, truths, shrink(truths, 2)).consistency == pytest.approx(0.04)
-    assert quality(truths, truths, shrink(truths, 2)).ssim == pytest.approx(1)
+    assert fidelity(flat, truths, shrink(truths, 2)).consistency == 0
+    assert fidelity(flat + 51, truths, shrink(truths, 2)).consistency == pytest.approx(0.04)
+    assert fidelity(truths, truths, shrink(truths, 2)).ssim == pytest.approx(1)
     expected = np.mean([peak_signal_noise_ratio(truth, result) for truth, result in zip(truths, flat, strict=True)])
-    assert quality(flat, truths, shrink(truths, 2)).psnr == pytest.approx(expected)
+    assert fidelity(flat, truths, shrink(truths, 2)).psnr == pytest.approx(expected)
 
 
 @pytest.mark.slow
@@ -209,8 +209,8 @@ def test_evaluate_adds_those_figures_beside_bicubics(upscale_run, data, capsys):
     call("evaluate", upscale_run.folder.path, "--json", "--temperature", 0)
     printed, truths = json.loads(capsys.readouterr().out)["upscaling"], np.load(data / "test.npz")["image"]
     sources = shrink(truths, 2)
-    assert printed["model"] == vars(quality(upscale_run.upscale(sources, 0), truths, sources))
-    assert printed["bicubic"] == vars(quality(bicubic(sources, 2), truths, sources))
+    assert printed["model"] == vars(fidelity(upscale_run.upscale(sources, 0), truths, sources))
+    assert printed["bicubic"] == vars(fidelity(bicubic(sources, 2), truths, sources))
 
 
 @pytest.mark.slow

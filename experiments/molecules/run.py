@@ -22,8 +22,8 @@ BATCH = 64  # for predicting
 def train(config: Config, out: str | Path) -> "MoleculeRun":
     require(config.data.source, "Name the CSV file with --data.")
     config = begin(folder := RunFolder(out), config)
-    table = read_table(config.data.source, config.data.smiles, config.data.target)
-    data = config.data.replace(source=Path(config.data.source).resolve(), target=table.target)
+    table = read_table(source := str(Path(config.data.source).expanduser()), config.data.smiles, config.data.target)
+    data = config.data.replace(source=Path(source).resolve(), target=table.target)
     splits = table.splits(data.split_seed)
     known, validation = splits["train"], splits["validation"]
     mean, deviation = table.values[known].mean(), table.values[known].std()

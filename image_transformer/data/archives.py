@@ -28,20 +28,14 @@ from image_transformer.messages import UserError, require
 TARS: dict[str, Callable[..., Any]] = {".tar": open, ".tar.gz": gzip.open, ".tgz": gzip.open}
 TARS |= {".tar.bz2": bz2.open, ".tar.xz": lzma.open}
 LEAST_LIMIT, MOST_EXPANSION, MOST_DEPTH = 2**30, 100, 64
-ZIP_FIELDS = (
-    "orig_filename",
-    "compress_type",
-    "compress_size",
-    "flag_bits",
-    "CRC",
-)  # what else it takes to read a file
+ZIP_FIELDS = ("orig_filename", "compress_type", "compress_size", "flag_bits", "CRC")
 
 
 class Row(NamedTuple):
     name: str
     place: int  # in the archive's bytes
     size: int
-    zip_fields: Sequence[Any] = ()
+    zip_fields: Sequence[Any] = ()  # what else zipfile needs to read it
 
 
 def is_archive(path: Path) -> bool:

@@ -19,15 +19,7 @@ from image_transformer.data import splits as split_names
 from image_transformer.data.alphabet import CODES_HINT
 from image_transformer.data.archives import reading, require_modest
 from image_transformer.data.source import Item, Source, cached, stamp_of
-from image_transformer.data.splits import (
-    FILLERS,
-    SPLIT_WORDS,
-    as_text,
-    listed,
-    split_word,
-    splits_among,
-    words_of,
-)
+from image_transformer.data.splits import FILLERS, SPLIT_WORDS, as_text, listed, split_word, splits_among, words_of
 from image_transformer.messages import UserError, counted, require, say
 
 CODE_KEYS = ("codes", "tokens")

@@ -7,9 +7,7 @@ import numpy as np
 
 from image_transformer.data.arrays import read_array
 from image_transformer.data.source import Source
-from image_transformer.data.splits import (
-    SPLITS,
-)
+from image_transformer.data.splits import SPLITS
 from image_transformer.messages import require_library
 
 PHOTOS = {"astronaut": "astronaut", "cat": "chelsea", "coffee": "coffee", "tissue": "immunohistochemistry"}

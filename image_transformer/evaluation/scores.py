@@ -25,7 +25,7 @@ from image_transformer.training.batches import Arrays
 
 
 @dataclass(frozen=True)
-class Quality:
+class Fidelity:
     psnr: float  # in dB, the mean over images
     ssim: float | None  # images under 3 pixels a side have none
     consistency: float  # the mean squared distance of the shrunken result from the input, with white as 1
@@ -35,7 +35,7 @@ class Quality:
         return f"PSNR {self.psnr:.2f} dB{ssim}, consistency {self.consistency:.2e}"
 
 
-def quality(results: np.ndarray, truths: np.ndarray, sources: np.ndarray) -> Quality:
+def fidelity(results: np.ndarray, truths: np.ndarray, sources: np.ndarray) -> Fidelity:
     from skimage.metrics import structural_similarity  # slow to import, and only this needs it
 
     factor, side = truths.shape[1] // sources.shape[1], min(truths.shape[1:3])
@@ -44,7 +44,7 @@ def quality(results: np.ndarray, truths: np.ndarray, sources: np.ndarray) -> Qua
     window = min(7, side - 1 + side % 2)
     pairs = zip(results, truths, strict=True) if window >= 3 else ()
     ssims = [structural_similarity(a, b, win_size=window, data_range=255, channel_axis=2) for a, b in pairs]
-    return Quality(
+    return Fidelity(
         psnr=float(10 * np.log10(255**2 / errors).mean()),
         ssim=float(np.mean(ssims)) if ssims else None,
         consistency=float(np.square((square_sums(results, factor) / factor**2 - sources) / 255).mean()),
@@ -65,8 +65,8 @@ def beside_bicubic(sources: np.ndarray, factor: int, truths: np.ndarray | None) 
 class Upscaling:
     images: int
     temperature: float
-    model: Quality
-    bicubic: Quality
+    model: Fidelity
+    bicubic: Fidelity
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ def upscaling(run: Run, examples: Arrays, temperature: float) -> Upscaling:
     drawn = run.upscale(temperature=temperature, **given)  # type: ignore[arg-type]
     truths, sources, drawn = map(run.alphabet.greys, (truths, sources, drawn))
     results = drawn, bicubic(sources, factor)
-    return Upscaling(len(truths), temperature, *(quality(result, truths, sources) for result in results))
+    return Upscaling(len(truths), temperature, *(fidelity(result, truths, sources) for result in results))
 
 
 @dataclass(frozen=True)
