@@ -1,4 +1,4 @@
-"""Does a piano model release its notes? Sets generated minutes beside the first minutes of the validation pieces.
+"""Does a piano model release its notes? Sets generated minutes beside the first minutes of the real pieces.
 
 python -m scripts.piano_statistics RUN
 """
@@ -31,5 +31,6 @@ def statistics(pieces: list[np.ndarray]) -> dict[str, float]:
 
 if __name__ == "__main__":
     run = MusicRun(sys.argv[1])
-    rows = {"validation": run.pieces(), "generated": [run.generate(MOST_TOKENS, seed=seed) for seed in range(MINUTES)]}
+    rows = {split: run.pieces(split) for split in ("train", "validation")}
+    rows["generated"] = [run.generate(MOST_TOKENS, seed=seed) for seed in range(MINUTES)]
     print(tabulate([{"": name} | statistics(pieces) for name, pieces in rows.items()], "keys", floatfmt=".2f"))

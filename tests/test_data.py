@@ -9,7 +9,7 @@ from tiny import SHAPE, noise, opened, pixels, scores, write_pictures, write_spl
 
 import image_transformer as it
 from image_transformer import UserError
-from image_transformer.data.arrays import cut_photo
+from image_transformer.data.built_in import cut_photo
 from image_transformer.data.dataset import Dataset, Split
 from image_transformer.data.loading import open_dataset
 from image_transformer.data.source import DataConfig, cached

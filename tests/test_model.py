@@ -66,6 +66,7 @@ def test_samples_follow_the_probabilities(family):
     assert np.abs(correlations).max() < 0.35, "two values share their noise"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "conditioning"), EACH_FAMILY_ONCE)
 def test_a_tiny_set_is_learned_by_heart_and_drawn_back(family, conditioning):
     sizes = {"layers": 1, "width": 32, "mixture_width": 32, "feed_forward": 64, "components": 6, "block_width": 3}
