@@ -70,9 +70,10 @@ def sweep(
 def under_known_names(configs: Mapping[str, Any], out: str | Path) -> dict[str, Any]:
     """A grid names a trial by what varies, which changes as it grows. A trial that `out` has keeps its name there."""
     stored = {name: read_toml(folder.config_file) for name, _, folder in runs_in(out)}
+    planned = {name: dict(flatten(tables_of(config))) for name, config in configs.items()}
 
     def is_same(name: str, old: str) -> bool:
-        now, before = dict(flatten(tables_of(configs[name]))), stored[old]
+        now, before = planned[name], stored[old]
         free = {key for key in (*PLACES, *MAY_CHANGE, "train.seed") if f"{key}=" not in name + old}
         return all(setting_text(now.get(key)) == setting_text(before.get(key)) for key in {*now, *before} - free)
 
